@@ -1,0 +1,1 @@
+"""Fills a log while the user's code runs. Private."""

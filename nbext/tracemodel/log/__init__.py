@@ -1,0 +1,1 @@
+"""What was recorded: append-only tables and the tensor store. Private."""

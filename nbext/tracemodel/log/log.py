@@ -1,0 +1,117 @@
+"""Everything that one process recorded. A live trace and a loaded one are both a `Log`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracemodel.log.errors import TensorUnavailable
+from tracemodel.log.forms import Form
+from tracemodel.log.index import Groups
+from tracemodel.log.packing import join
+from tracemodel.log.rows import (
+    NONE,
+    BackwardFault,
+    BadWeight,
+    CallRow,
+    Failure,
+    Role,
+    Signature,
+    Site,
+    SlotRow,
+    StackRow,
+    ValueRow,
+)
+from tracemodel.log.source import Frame
+from tracemodel.log.store import TensorStore
+from tracemodel.log.table import Interned, Table
+
+
+class Log:
+    def __init__(self, rank: int = 0) -> None:
+        self.rank = rank
+        self.calls = Table(CallRow, "iiiiBiii")
+        self.slots = Table(SlotRow, "iBiii")
+        self.values = values = Table(ValueRow, "iQidddddqqqq")
+        self.stacks = Table(StackRow, "ii")
+        self.sites: list[Site] = []
+        self.lines: list[Frame] = []
+        self.names: Interned[str] = Interned()
+        self.forms: Interned[Form] = Interned()
+        self.signatures: Interned[Signature] = Interned()
+        self.failures: dict[int, Failure] = {}
+        """By the call that the exception left, and under `NONE` the one that ended the trace."""
+        self.bad_weights: list[BadWeight] = []
+        self.backward_faults: list[BackwardFault] = []
+        self.notices: list[str] = []
+        """Sentences for the user about what the trace lacks or did differently."""
+        # The store must not refer to the log: a cycle would keep the copies until the next
+        # full garbage collection.
+        signatures = self.signatures
+        self.store = TensorStore(lambda value: signatures[values[value].signature])
+        self._groups: dict[str, Groups] = {}
+
+    def notify(self, notice: str) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+    def site_of(self, call: int) -> Site:
+        return self.sites[self.calls[call].site]
+
+    def signature_of(self, value: int) -> Signature:
+        return self.signatures[self.values[value].signature]
+
+    def children_of(self, call: int) -> NDArray[np.int32]:
+        """In order of entry. The children of `NONE` are the roots."""
+        return self._grouped(self.calls, "parent")[call]
+
+    def calls_at(self, site: int) -> NDArray[np.int32]:
+        return self._grouped(self.calls, "site")[site]
+
+    def slots_of(self, call: int, *roles: Role) -> list[int]:
+        """The call's slots in the order they were seen; all of them if no role is given."""
+        slots: list[int] = self._grouped(self.slots, "call")[call].tolist()
+        return [slot for slot in slots if self.slots[slot].role in roles] if roles else slots
+
+    def values_of(self, call: int, *roles: Role) -> dict[str, int]:
+        """The call's values with these roles, by name."""
+        rows = (self.slots[slot] for slot in self.slots_of(call, *roles))
+        return {self.names[row.name]: row.value for row in rows}
+
+    def grad_of(self, slot: int) -> int:
+        """The slot of the gradient from the last backward pass that reached `slot`, or `NONE`."""
+        grads = self.slots_of(self.slots[slot].call, Role.GRAD)
+        return next((grad for grad in reversed(grads) if self.slots[grad].grad_of == slot), NONE)
+
+    def ancestors_of(self, call: int) -> list[int]:
+        """From the call's parent out to its root."""
+        ancestors = []
+        while (call := self.calls[call].parent) != NONE:
+            ancestors.append(call)
+        return ancestors
+
+    def frames_of(self, stack: int) -> list[Frame]:
+        """Innermost first."""
+        frames = []
+        while stack != NONE:
+            stack, line = self.stacks[stack]
+            frames.append(self.lines[line])
+        return frames
+
+    def materialize(self, value: int) -> torch.Tensor:
+        """A new CPU tensor with the value's elements, or `TensorUnavailable`."""
+        note = self.values[value].note
+        if note != NONE and value not in self.store:
+            raise TensorUnavailable(self.names[note])
+        # An inference tensor could not be modified outside `inference_mode`.
+        with torch.inference_mode(False):
+            return join(self.store.parts(value), self.signature_of(value))
+
+    def _grouped(self, table: Table[Any], column: str) -> Groups:
+        groups = self._groups.get(column)
+        if groups is None or groups.size != len(table):
+            groups = self._groups[column] = Groups(table.column(column))
+        return groups

@@ -1,0 +1,166 @@
+"""The things a log holds. A reference to another row is its number, or `NONE`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum, IntFlag
+from typing import Literal, NamedTuple
+
+NONE = -1
+
+
+@dataclass
+class Site:
+    """What was called: one module of one model, or one operator within such a module."""
+
+    kind: Literal["module", "op"]
+    model: str
+    path: str
+    type: str
+    qualified_name: str = ""
+    """`torch.nn.modules.linear.Linear`; for operators `torch.cos`, `torch.Tensor.__add__`."""
+    attributes: dict[str, str] = field(default_factory=dict)
+    """A module's plain settings at its first call, as reprs: `{"eps": "1e-05"}`."""
+    has_submodules: bool = False
+    writes_infinity: bool = False
+    """Whether the module's code spells out an infinity, as code that masks does."""
+
+
+class CallFlag(IntFlag):
+    TRAINING = 1
+    OPAQUE = 2
+    """Fused or scripted: what ran inside could not be seen."""
+    INFERRED = 4
+    """A direct `forward()` noticed from its children, so without inputs and outputs."""
+    STATEFUL = 8
+    """It was given an object that may carry tensors from earlier calls, such as a KV cache."""
+
+
+class CallRow(NamedTuple):
+    """One call. Rows are in order of entry, so a parent comes before its children."""
+
+    site: int
+    parent: int
+    ordinal: int
+    """How many calls of this module came before, recorded or not: `Call.index`."""
+    step: int
+    flags: int
+    stack: int
+    input_form: int
+    output_form: int
+    """`NONE` until the call has returned."""
+
+
+class Role(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    PARAMETER = 2
+    BUFFER = 3
+    GRAD = 4
+
+
+class SlotRow(NamedTuple):
+    """One tensor of one call. Rows are in the order in which the tensors were seen."""
+
+    call: int
+    role: int
+    name: int
+    value: int
+    grad_of: int
+    """For a gradient, the slot that it is the gradient of."""
+
+
+class Signature(NamedTuple):
+    """What is known of a tensor without reading it."""
+
+    shape: tuple[int | None, ...] | None
+    """`None` if unknown, as for a lazy parameter; `None` inside for a ragged axis."""
+    dtype: str
+    """As torch names it, without the prefix: `float32`. Empty if unknown, like `device`."""
+    device: str
+    numel: int | None
+    layout: str = "strided"
+    """Or `sparse_coo`, `sparse_csr` and their kin, `nested`, `jagged`, `quantized`, `mkldnn`."""
+
+
+class Summary(NamedTuple):
+    """The five statistics cover the finite values. Unknown is NaN, or `NONE` for a count."""
+
+    mean: float = math.nan
+    std: float = math.nan
+    min: float = math.nan
+    max: float = math.nan
+    norm: float = math.nan
+    zeros: int = NONE
+    nan: int = NONE
+    inf: int = NONE
+    negative_inf: int = NONE
+
+
+class ValueRow(NamedTuple):
+    """The content of a tensor. Slots with equal content usually share one row, and one copy."""
+
+    signature: int
+    fingerprint: int
+    """A hash of the elements in row-major order; 0 if they were not read."""
+    note: int
+    """A name that says why the elements were not read."""
+    mean: float
+    std: float
+    min: float
+    max: float
+    norm: float
+    zeros: int
+    nan: int
+    inf: int
+    negative_inf: int
+    """How many of `inf` are negative."""
+
+
+class StackRow(NamedTuple):
+    """A stack is its innermost line plus the stack of the caller, so stacks share their tails."""
+
+    caller: int
+    line: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that left a call."""
+
+    type: str
+    message: str
+    stack: int
+    """Where it was raised."""
+    origin: int
+    """The innermost call that it left."""
+    operands: tuple[tuple[str, int], ...] = ()
+    """Name and value of each tensor that the failing source line mentions."""
+    interrupt: bool = False
+    """Not a fault of the model: KeyboardInterrupt, SystemExit or `stop_on_nan`."""
+
+
+@dataclass(frozen=True)
+class BadWeight:
+    """A parameter or buffer that held NaN or Inf when the outermost call `root` ended."""
+
+    root: int
+    path: str
+    role: Role
+    value: int
+
+
+@dataclass(frozen=True)
+class BackwardFault:
+    """An autograd node that turned finite gradients into NaN or Inf."""
+
+    call: int
+    """The innermost call whose forward made the node; if `outside`, the call that ran last."""
+    outside: bool
+    node: str
+    value: int
+    """The gradient that the node made."""
+    position: int
+    """How many slots the log had then, which orders this among the forward findings."""
+    loss_scaling: bool

@@ -1,0 +1,151 @@
+"""The copies of tensors that a log keeps, in memory or in files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from tracemodel.log.errors import TensorUnavailable
+from tracemodel.log.packing import Parts, dtype_named, storable
+from tracemodel.log.rows import Signature
+
+Copy: TypeAlias = "bytes | Parts"
+"""A small strided tensor is kept as its bytes, which is far cheaper than a tensor object."""
+Reader: TypeAlias = Callable[[int], Parts]
+"""Reads the parts of one value into memory that nothing else refers to."""
+
+
+class TensorStore:
+    """Copies by value number. What `parts` returns is always the caller's own."""
+
+    def __init__(self, signature_of: Callable[[int], Signature]) -> None:
+        self.why_missing = "The trace does not hold its values."
+        """Said of a value that was read but has no copy here."""
+        self.memory_bytes = 0
+        self.file_bytes = 0
+        self.closed = False
+        self._signature_of = signature_of
+        self._in_memory: dict[int, Copy] = {}
+        self._in_files: dict[int, Reader] = {}
+        self._folder: Path | None = None
+        self._remove_folder: Callable[[], object] = lambda: None
+        self._lock = threading.RLock()
+
+    def __contains__(self, value: int) -> bool:
+        return value in self._in_memory or value in self._in_files
+
+    def kept(self) -> list[int]:
+        """The numbers of all values that have a copy."""
+        with self._lock:
+            return [*self._in_memory, *self._in_files]
+
+    def put(self, value: int, copy: Copy) -> None:
+        """Take ownership of `copy`."""
+        with self._lock:
+            if not self.closed:
+                self._in_memory[value] = copy
+                self.memory_bytes += size_of(copy)
+
+    def drop(self, value: int) -> None:
+        with self._lock:
+            self.memory_bytes -= size_of(self._in_memory.pop(value, b""))
+
+    def link(self, values: Iterable[int], reader: Reader, size: int) -> None:
+        """Note that `reader` can give these values, which take `size` bytes on disk."""
+        with self._lock:
+            self._in_files.update(dict.fromkeys(values, reader))
+            self.file_bytes += size
+
+    def parts(self, value: int) -> Parts:
+        with self._lock:
+            copy, reader = self._in_memory.get(value), self._in_files.get(value)
+        if isinstance(copy, dict):
+            return {name: part.clone() for name, part in copy.items()}
+        if copy is not None:
+            return self._as_parts(value, copy)
+        if reader is not None:
+            return reader(value)
+        raise TensorUnavailable(self.why_missing)
+
+    def spill(self, copies: Mapping[int, Copy]) -> None:
+        """Write `copies` to a private temporary file. If that raises, nothing has changed."""
+        parts = {value: self._as_parts(value, copy) for value, copy in copies.items()}
+        file = self._private_folder() / f"{min(parts)}.safetensors"
+        try:
+            reader = write_parts(file, parts)
+        except BaseException:
+            file.unlink(missing_ok=True)
+            raise
+        with self._lock:
+            self.link(copies, reader, sum(map(size_of, copies.values())))
+            for value in copies:
+                self.drop(value)
+
+    def spill_memory(self, values: Iterable[int]) -> None:
+        """Move copies from memory to a file."""
+        self.spill({value: self._in_memory[value] for value in values})
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+            self.why_missing = "The trace was closed. Run the cell again to get its tensors."
+            self._in_memory.clear()
+            self._in_files.clear()
+            self.memory_bytes = self.file_bytes = 0
+            self._remove_folder()
+
+    def _as_parts(self, value: int, copy: Copy) -> Parts:
+        if isinstance(copy, dict):
+            return copy
+        signature = self._signature_of(value)
+        shape = [length or 0 for length in signature.shape or ()]
+        data = torch.frombuffer(bytearray(copy), dtype=dtype_named(signature.dtype))
+        # The clone owns resizable memory, as any tensor the caller might have made would.
+        return {"data": data.reshape(shape).clone()}
+
+    def _private_folder(self) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="tracemodel-"))
+            self._remove_folder = weakref.finalize(self, _remove, self._folder, os.getpid())
+        return self._folder
+
+
+def size_of(copy: Copy) -> int:
+    return len(copy) if isinstance(copy, bytes) else sum(part.nbytes for part in copy.values())
+
+
+def write_parts(file: Path, values: Mapping[int, Parts]) -> Reader:
+    """Write contiguous host parts under the keys `{value}.{part}`, and return their reader."""
+    tensors = {
+        f"{value}.{name}": storable(part)
+        for value, parts in values.items()
+        for name, part in parts.items()
+    }
+    save_file(tensors, file)
+    unusual = {value: tuple(parts) for value, parts in values.items() if set(parts) != {"data"}}
+    return lambda value: read_parts(file, value, unusual.get(value, ("data",)))
+
+
+def read_parts(file: Path, value: int, names: Iterable[str]) -> Parts:
+    try:
+        with safe_open(file, framework="pt", device="cpu") as opened:
+            # The clone detaches the tensor from the mapped file.
+            return {name: opened.get_tensor(f"{value}.{name}").clone() for name in names}
+    except Exception as error:
+        raise TensorUnavailable(f"Its values were in {file}, which is unreadable: {error}") from error
+
+
+def _remove(folder: Path, owner: int) -> None:
+    # A forked data loader inherits this finalizer, and must leave the folder to its parent.
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

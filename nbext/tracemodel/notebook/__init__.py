@@ -1,0 +1,1 @@
+"""The magic and the widgets: the only code that imports IPython. Private."""
