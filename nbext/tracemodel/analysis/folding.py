@@ -1,0 +1,105 @@
+"""Which sibling calls repeat their neighbours, and so can share one row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemodel.analysis.subtrees import Numbers, Subtrees, mix, number_each
+from tracemodel.log.log import Log
+
+LONGEST_PATTERN = 64
+_FEWEST_REPEATS = 3
+_INDEX = re.compile(r"[0-9]+")
+
+
+class Spans(NamedTuple):
+    """A partition of some siblings into rows: row `n` holds `bounds[n]` up to `bounds[n + 1]`."""
+
+    bounds: Numbers
+    folded: NDArray[np.bool_]
+
+
+class _Run(NamedTuple):
+    """Siblings from `start` up to `stop` that repeat after every `period`."""
+
+    start: int
+    stop: int
+    period: int
+
+
+def unfolded(amount: int) -> Spans:
+    return Spans(np.arange(amount + 1), np.zeros(amount, bool))
+
+
+class Folder:
+    """Folds the middle of each run of repeats, so that the first and last repeat stay.
+
+    Two calls are repeats if their subtrees have the same structure and their paths differ in at
+    most one index. So `layers.0` repeats as `layers.1`, and a cell in a loop repeats itself, but
+    `q_proj` does not repeat as `k_proj`, nor `stages.0.blocks.5` as `stages.1.blocks.0`.
+    """
+
+    def __init__(self, log: Log, subtrees: Subtrees, pinned: NDArray[np.bool_]) -> None:
+        """Calls that `pinned` marks never fold."""
+        self._sites = log.sites[:]
+        self._subtrees = subtrees
+        self._pinned = pinned
+
+    def fold(self, siblings: Numbers) -> Spans:
+        if len(siblings) < _FEWEST_REPEATS:
+            return unfolded(len(siblings))
+        hidden = _middles(len(siblings), list(self._runs(siblings))) & ~self._pinned[siblings]
+        # A row that stands for one row saves nothing.
+        alone = hidden & ~np.append(hidden[1:], False) & ~np.append(False, hidden[:-1])
+        hidden &= ~alone | (self._subtrees.sizes[siblings] > 1)
+        starts = np.flatnonzero(~(hidden & np.append(False, hidden[:-1])))
+        return Spans(np.append(starts, len(siblings)), hidden[starts])
+
+    def _runs(self, siblings: Numbers) -> Iterator[_Run]:
+        sites = self._subtrees.sites[siblings]
+        keys = mix(self._subtrees.structures[siblings], self._families[sites])
+        indices = [cells for column in self._indices if np.ptp(cells := column[sites])]
+        for period in range(1, min(LONGEST_PATTERN, len(siblings) // _FEWEST_REPEATS) + 1):
+            repeats = keys[period:] == keys[:-period]
+            if len(indices) > 1:
+                repeats &= sum(cells[period:] != cells[:-period] for cells in indices) <= 1
+            yield from _long_runs(repeats, period)
+            if period == 1 and repeats.all():
+                return
+
+    @cached_property
+    def _families(self) -> Numbers:
+        """For each site, a number that it shares with the other members of its list."""
+        return number_each((site.model, _INDEX.sub("#", site.path)) for site in self._sites)
+
+    @cached_property
+    def _indices(self) -> list[Numbers]:
+        """For each position that an index can have in a path, what each site has there."""
+        found = [_INDEX.findall(site.path) for site in self._sites]
+        return [
+            number_each(indices[position] if position < len(indices) else "" for indices in found)
+            for position in range(max(map(len, found), default=0))
+        ]
+
+
+def _long_runs(repeats: NDArray[np.bool_], period: int) -> Iterator[_Run]:
+    edges = np.flatnonzero(np.diff(repeats, prepend=False, append=False))
+    starts, stops = edges[::2], edges[1::2] + period
+    long = stops - starts >= _FEWEST_REPEATS * period
+    for start, stop in zip(starts[long].tolist(), stops[long].tolist(), strict=True):
+        yield _Run(start, stop, period)
+
+
+def _middles(amount: int, runs: list[_Run]) -> NDArray[np.bool_]:
+    """Where runs overlap, the one that hides most wins."""
+    hidden = np.zeros(amount, bool)
+    for start, stop, period in sorted(runs, key=lambda run: 2 * run.period - run.stop + run.start):
+        if not hidden[start:stop].any():
+            hidden[start + period : stop - period] = True
+    return hidden

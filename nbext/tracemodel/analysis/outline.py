@@ -1,0 +1,270 @@
+"""The pruned tree as rows, which the text, the static HTML and the widget all draw."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracemodel.analysis.folding import Folder, Spans, unfolded
+from tracemodel.analysis.subtrees import Numbers, Placement, Subtrees, placement_of
+from tracemodel.analysis.wording import name_within, short_dtype
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, CallFlag, Role
+
+if TYPE_CHECKING:
+    from tracemodel.analysis.findings import Cause
+
+Ending: TypeAlias = Literal["raised", "caught", "interrupted"]
+
+_MOST_TYPES = 3
+_DEEPEST_OPEN = 8
+_LAST_INDEX = re.compile(r"(.*?)([0-9]+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call."""
+
+    call: int
+    label: str
+    """Its name within its parent: `layers.2`."""
+    type: str
+    kind: Literal["module", "op"]
+    step: int
+    output: int
+    """The value of its first output, or `NONE`."""
+    weights: str
+    """`cpu f16` at a root and where the weights differ from the parent's; else empty."""
+    child_count: int
+    culprit: bool
+    """A finding blames this call."""
+    holds_culprit: bool
+    """A finding blames a call below it."""
+    non_finite: bool
+    """One of its outputs holds NaN or Inf."""
+    ending: Ending | None
+    """How an exception left it; `"caught"` if a call around it went on."""
+    opaque: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Adjacent siblings that repeat the ones shown around them."""
+
+    members: Numbers
+    """The calls, in order. `Outline.listed(members)` unfolds them."""
+    label: str
+    """`layers.3–30`."""
+    type: str
+    """`LlamaDecoderLayer`, or for a pattern `Linear, ReLU`."""
+    non_finite: bool
+
+
+class Rows:
+    """The rows of some siblings. Each is made when it is asked for."""
+
+    def __init__(self, outline: Outline, calls: Numbers, spans: Spans) -> None:
+        self.calls = calls
+        self._outline = outline
+        self._spans = spans
+
+    def __len__(self) -> int:
+        return len(self._spans.folded)
+
+    def __getitem__(self, position: int) -> Row | Fold:
+        position = range(len(self))[position]
+        members = self.calls_in(position, position + 1)
+        if self._spans.folded[position]:
+            return self._outline.fold(members)
+        return self._outline.row(int(members[0]))
+
+    def __iter__(self) -> Iterator[Row | Fold]:
+        return iter(self[position] for position in range(len(self)))
+
+    def page(self, start: int, stop: int) -> list[Row | Fold]:
+        return [self[position] for position in range(len(self))[start:stop]]
+
+    def calls_in(self, start: int, stop: int) -> Numbers:
+        """The calls in the rows from `start` up to `stop`."""
+        return self.calls[self._spans.bounds[start] : self._spans.bounds[stop]]
+
+    def position_of(self, call: int) -> int:
+        """The row that is or holds `call`, which must be one of `calls`."""
+        sibling = np.searchsorted(self.calls, call)
+        return int(np.searchsorted(self._spans.bounds, sibling, side="right")) - 1
+
+
+class Outline:
+    """A view of the calls that a log has now. Folding hides calls, and drops none."""
+
+    def __init__(
+        self, log: Log, causes: Sequence[Cause] = (), prune: bool = True, pin: Iterable[int] = ()
+    ) -> None:
+        """Blocks that hold a cause, a failure or a call in `pin` never fold."""
+        self.log = log
+        self.prune = prune
+        self._subtrees = Subtrees(log)
+        self._causes = causes
+        self._blamed = {cause.call for cause in causes} - {NONE}
+        self._holders = self._ancestors(self._blamed)
+        self._pin = list(pin)
+        self.culprit = next((cause.call for cause in causes if cause.call != NONE), NONE)
+        """The call that the first cause blames, or `NONE`."""
+
+    def __len__(self) -> int:
+        return len(self._subtrees.parents)
+
+    def children(self, parent: int) -> Rows:
+        """The rows below a call. The children of `NONE` are the roots."""
+        return self.rows(self._children_of(parent))
+
+    def rows(self, siblings: Numbers) -> Rows:
+        """The rows of any siblings in order of entry, such as the roots of one step."""
+        if not self.prune:
+            return self.listed(siblings)
+        return Rows(self, siblings, self._folder.fold(siblings))
+
+    def listed(self, calls: Numbers) -> Rows:
+        """One row for each call, with nothing folded."""
+        return Rows(self, calls, unfolded(len(calls)))
+
+    def row(self, call: int) -> Row:
+        log = self.log
+        entry, site = log.calls[call], log.site_of(call)
+        return Row(
+            call=call,
+            label=name_within(log, call, entry.parent),
+            type=site.type,
+            kind=site.kind,
+            step=entry.step,
+            output=int(self.first_outputs[call]),
+            weights=self._weights(call, entry.parent),
+            child_count=len(self._children_of(call)),
+            culprit=call in self._blamed,
+            holds_culprit=call in self._holders,
+            non_finite=bool(self.non_finite[call]),
+            ending=self._endings.get(call),
+            opaque=bool(entry.flags & CallFlag.OPAQUE),
+        )
+
+    def fold(self, members: Numbers) -> Fold:
+        """One row for these siblings."""
+        sites, first = np.unique(self._subtrees.sites[members], return_index=True)
+        ordered = sites[np.argsort(first)].tolist()
+        types = list(dict.fromkeys(self.log.sites[site].type for site in ordered))
+        return Fold(
+            members=members,
+            label=self._range_label(int(members[0]), int(members[-1])),
+            type=", ".join(types[:_MOST_TYPES] + ["…"] * (len(types) > _MOST_TYPES)),
+            non_finite=bool(self.non_finite[members].any()),
+        )
+
+    def opened(self, root: int = NONE) -> list[int]:
+        """The calls that are open at first, outermost first.
+
+        They are the culprit's ancestors, or else the way into the first repeated block. If `root`
+        is given, they start from it.
+        """
+        if self.culprit != NONE:
+            ancestors = self.log.ancestors_of(self.culprit)[::-1] or [self.culprit]
+            if root in (NONE, ancestors[0]):
+                return ancestors
+        if root == NONE and not len(self):
+            return []
+        return self._way_to_first_block(max(root, 0))
+
+    @property
+    def first_outputs(self) -> Numbers:
+        """For each call, the value of its first output, or `NONE`."""
+        return self._subtrees.first_outputs
+
+    @cached_property
+    def non_finite(self) -> NDArray[np.bool_]:
+        """For each call, whether it returned NaN or Inf. A healthy run's -Inf is only a mask."""
+        values, known = self.log.values, len(self.log.values)
+        nan, inf, negative = (values.column(n)[:known] for n in ("nan", "inf", "negative_inf"))
+        overflowed = any(cause.kind == "nonfinite" for cause in self._causes)
+        allowed = 0 if overflowed else np.maximum(negative, 0)
+        return self._subtrees.with_output_among((nan > 0) | (inf > allowed))
+
+    def _way_to_first_block(self, call: int) -> list[int]:
+        """Into the largest child each time, until there is a numbered one with children."""
+        way, sizes = [call], self._subtrees.sizes
+        while len(way) < _DEEPEST_OPEN:
+            children = self._children_of(way[-1])
+            parents = children[sizes[children] > 1]
+            if not len(parents):
+                break
+            largest = int(parents[np.argmax(sizes[parents])])
+            if self._is_numbered(largest):
+                return [*way, next(int(one) for one in parents if self._is_numbered(int(one)))]
+            way.append(largest)
+        return way
+
+    def _is_numbered(self, call: int) -> bool:
+        return self.log.site_of(call).path[-1:].isdigit()
+
+    def _children_of(self, parent: int) -> Numbers:
+        children = self.log.children_of(parent)
+        if len(children) and children[-1] >= len(self):
+            return children[children < len(self)]
+        return children
+
+    def _weights(self, call: int, parent: int) -> str:
+        usual = self._subtrees.usual_placement(call)
+        if usual is None:
+            return ""
+        placements = list(dict.fromkeys([usual, *self._own_placements(call)]))
+        if parent != NONE and placements == [self._subtrees.usual_placement(parent)]:
+            return ""
+        return " + ".join(f"{one.device} {short_dtype(one.dtype)}" for one in placements)
+
+    def _own_placements(self, call: int) -> Iterator[Placement]:
+        for slot in self.log.slots_of(call, Role.PARAMETER, Role.BUFFER):
+            entry = self.log.slots[slot]
+            signature = self.log.signature_of(entry.value)
+            if placement := placement_of(signature, buffer=entry.role == Role.BUFFER):
+                yield placement
+
+    def _range_label(self, first: int, last: int) -> str:
+        parent = self.log.calls[first].parent
+        start, end = name_within(self.log, first, parent), name_within(self.log, last, parent)
+        if start == end:
+            return start
+        opening, closing = _LAST_INDEX.fullmatch(start), _LAST_INDEX.fullmatch(end)
+        if opening and closing and opening[1] == closing[1]:
+            return f"{start}–{closing[2]}"
+        return f"{start} … {end}"
+
+    @cached_property
+    def _endings(self) -> dict[int, Ending]:
+        endings: dict[int, Ending] = {}
+        for call, failure in sorted(self.log.failures.copy().items()):
+            if call == NONE:
+                continue
+            parent = self.log.calls[call].parent
+            if parent != NONE and endings.get(parent, "caught") == "caught":
+                endings[call] = "caught"
+            else:
+                endings[call] = "interrupted" if failure.interrupt else "raised"
+        return endings
+
+    @cached_property
+    def _folder(self) -> Folder:
+        notable = {*self._blamed, *self._endings, *self._pin}
+        pinned = np.zeros(len(self), bool)
+        pinned[[call for call in notable | self._ancestors(notable) if call < len(self)]] = True
+        return Folder(self.log, self._subtrees, pinned)
+
+    def _ancestors(self, calls: Iterable[int]) -> set[int]:
+        ancestors: set[int] = set()
+        for call in calls:
+            while (call := self.log.calls[call].parent) != NONE and call not in ancestors:
+                ancestors.add(call)
+        return ancestors
