@@ -1,0 +1,68 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+BUNDLE := nbext/tracemodel/notebook/static
+
+# Stops unless the program in $(1) is there or Debian's packages $(2) can be installed.
+define install_with_apt
+	command -v apt-get >/dev/null || { echo "Install $(1), put it on PATH, and run make again." >&2; exit 1; }; \
+	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	$$sudo apt-get update -qq; \
+	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(2)
+endef
+
+.PHONY: help lab test lint widgets fresh-bundle chromium node
+
+help:
+	@echo "make lab      install, then open the quickstart notebook in JupyterLab"
+	@echo "make test     install, then run the linters and every test"
+	@echo "make lint     install, then run the linters and type checkers"
+	@echo "make widgets  build the front end into $(BUNDLE)"
+
+# Jupyter refuses root unless told otherwise, and in a container there is often no other user.
+lab: $(VENV)/.lab-installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab notebooks/quickstart.ipynb \
+		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS)
+
+test: lint fresh-bundle chromium
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
+
+lint: $(VENV)/.dev-installed widgets/node_modules/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	cd widgets && npm run check
+
+widgets: widgets/node_modules/.installed
+	cd widgets && npm run build
+
+fresh-bundle: widgets/node_modules/.installed
+	@before=$$(cksum $(BUNDLE)/*); (cd widgets && npm run build) || exit 1; \
+	[ "$$before" = "$$(cksum $(BUNDLE)/*)" ] || \
+		{ echo "$(BUNDLE) was stale. It is rebuilt now: commit it." >&2; exit 1; }
+
+chromium:
+	@for name in chromium chromium-browser google-chrome; do command -v $$name >/dev/null && exit 0; done; \
+	$(call install_with_apt,Chromium,chromium fonts-dejavu-core)
+
+node:
+	@command -v npm >/dev/null && exit 0; $(call install_with_apt,Node.js 20 or newer,nodejs npm)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.lab-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[lab]"
+	@touch $@
+
+$(VENV)/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev]"
+	@touch $@ $(VENV)/.lab-installed
+
+widgets/node_modules/.installed: widgets/package.json widgets/package-lock.json | node
+	cd widgets && npm ci --no-audit --no-fund
+	@touch $@

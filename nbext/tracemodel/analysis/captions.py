@@ -1,0 +1,147 @@
+"""The words of the static views, the same in text and in HTML."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis.excerpt import Gap, Line
+from tracemodel.analysis.outline import Fold, Row
+from tracemodel.analysis.wording import byte_size, count, non_finite_counts, number, tensor_type
+from tracemodel.log.forms import shorten
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE
+
+if TYPE_CHECKING:
+    from tracemodel.analysis.findings import Cause
+
+MOST_FINDINGS = 5
+_LONGEST_NAME = 200
+_LONGEST_SENTENCE = 2000
+_MOST_DETAILS = 30
+_MOST_NOTICES = 20
+
+
+class Caption(NamedTuple):
+    """The columns of one line of the tree."""
+
+    label: str
+    type: str = ""
+    output: str = ""
+    summary: str = ""
+    marks: str = ""
+
+
+class Captions:
+    def __init__(self, log: Log, failing: int = NONE) -> None:
+        """`failing` is marked as a culprit, whether or not a finding blames it."""
+        self._log = log
+        self._failing = failing
+        self._several_devices = len({one.device for one in log.signatures} - {""}) > 1
+        self._several_steps = step_count(log) > 1
+
+    def of(self, line: Line) -> Caption:
+        entry = line.entry
+        if isinstance(entry, Gap):
+            return Caption(f"… {count(entry.calls, 'more call')}")
+        if isinstance(entry, Fold):
+            label = f"⋯ {_name(entry.label)} ({len(entry.members):,} alike)"
+            return Caption(label, _name(entry.type), marks="NaN or Inf" * entry.non_finite)
+        step = f" (step {entry.step})" if line.depth == 0 and self._several_steps else ""
+        marks = "  ".join(mark for mark in self._marks(entry, line.open) if mark)
+        kind = "op" if entry.kind == "op" else _name(entry.type)
+        return Caption(_name(entry.label) + step, kind, *self._output(entry.output), marks)
+
+    def _output(self, value: int) -> tuple[str, str]:
+        if value == NONE:
+            return "", ""
+        row = self._log.values[value]
+        spread = "" if math.isnan(row.std) else f" ± {number(row.std)}"
+        summary = "" if math.isnan(row.mean) else number(row.mean) + spread
+        return tensor_type(self._log.signature_of(value), device=self._several_devices), summary
+
+    def _marks(self, row: Row, is_open: bool) -> list[str]:
+        hidden = 0 if is_open else row.child_count
+        return [
+            f"weights {row.weights}" if row.weights else "",
+            self._non_finite(row),
+            self._ending(row),
+            "opaque" if row.opaque else "",
+            f"▸ {count(hidden, 'call')} inside" if hidden else "",
+            "⚠ cause inside" if hidden and row.holds_culprit and not row.culprit else "",
+            "⚠ cause" if row.culprit or row.call == self._failing else "",
+        ]
+
+    def _non_finite(self, row: Row) -> str:
+        if not row.non_finite:
+            return ""
+        return non_finite_counts(self._log, row.output) or "NaN or Inf in another output"
+
+    def _ending(self, row: Row) -> str:
+        if row.ending is None:
+            return ""
+        if row.ending == "interrupted":
+            return "interrupted"
+        raised = f"raised {_name(self._log.failures[row.call].type)}"
+        return f"{raised} (caught)" if row.ending == "caught" else raised
+
+
+def blamed(causes: Sequence[Cause]) -> list[int]:
+    """The calls of the findings that are spelled out, and of the crash, which comes last."""
+    chosen = [*causes[:MOST_FINDINGS], *causes[-1:]]
+    return [cause.call for cause in chosen if cause.call != NONE]
+
+
+def details(verdict: str, causes: Sequence[Cause]) -> list[str]:
+    """What the findings say beyond the verdict, a line each."""
+    lines = []
+    for cause in causes[:MOST_FINDINGS]:
+        sentence, *more = cause.message.splitlines() or [""]
+        lines += [] if sentence in verdict else [sentence]
+        lines += [f"  {detail}" for detail in more[:_MOST_DETAILS]]
+    if len(causes) > MOST_FINDINGS:
+        lines.append(f"… and {count(len(causes) - MOST_FINDINGS, 'more finding')} in .findings")
+    return [sentence_of(line) for line in lines]
+
+
+def notices(log: Log) -> list[str]:
+    lines = [f"Note: {sentence_of(notice)}" for notice in log.notices[:_MOST_NOTICES]]
+    if len(log.notices) > _MOST_NOTICES:
+        lines.append(f"… and {count(len(log.notices) - _MOST_NOTICES, 'more note')} in .notices")
+    return lines
+
+
+def totals(log: Log) -> str:
+    """`355 calls · 5 steps · 12 MB kept`."""
+    steps, kept = step_count(log), log.store.memory_bytes + log.store.file_bytes
+    parts = (
+        count(len(log.calls), "call"),
+        count(steps, "step") if steps > 1 else "",
+        "closed" if log.store.closed else f"{byte_size(kept)} kept",
+    )
+    return " · ".join(part for part in parts if part)
+
+
+def step_count(log: Log) -> int:
+    roots = log.children_of(NONE)
+    modules = np.array([site.kind == "module" for site in log.sites], bool)
+    roots = roots[modules[log.calls.column("site")[roots]]]
+    return len(np.unique(log.calls.column("step")[roots]))
+
+
+def sentence_of(text: str) -> str:
+    return _printable(shorten(text, _LONGEST_SENTENCE))
+
+
+def _name(text: str) -> str:
+    return _printable(shorten(text, _LONGEST_NAME))
+
+
+def _printable(text: str) -> str:
+    """A name can hold anything, and must neither break a line nor steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

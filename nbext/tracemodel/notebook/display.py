@@ -1,0 +1,74 @@
+"""Showing a trace in whatever front end there is."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import publish_display_data
+
+from tracemodel.analysis import captions, text
+from tracemodel.analysis.excerpt import excerpt
+from tracemodel.analysis.outline import Outline
+from tracemodel.capture.threads import unobserved
+from tracemodel.notebook.static_html import render_html
+
+if TYPE_CHECKING:
+    from tracemodel._trace import Trace
+
+_UNPRUNED_PAGE = 2000
+"""Outputs are saved with the notebook, so even an unpruned one has a limit."""
+
+
+def show(trace: Trace, prune: bool = True) -> None:
+    """In a kernel, the widget and a static copy; elsewhere, text. A fault is only reported."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    with _reporting("the trace"), unobserved():
+        if kernel is None:
+            print(trace.tree(prune=prune))
+            return
+        token = ""
+        if len(trace.calls) and _reaches_browser(kernel):
+            with _reporting("the widget"):
+                token = _show_widget(trace, prune)
+        _show_static(trace, prune, token)
+
+
+def _reaches_browser(kernel: Any) -> bool:
+    """An ipyparallel engine's outputs are passed on to the notebook, but not its widgets."""
+    return not type(kernel).__module__.startswith("ipyparallel.")
+
+
+def _show_widget(trace: Trace, prune: bool) -> str:
+    from tracemodel.notebook.widget import widget_for
+
+    widget = widget_for(trace, prune)
+    bundle: Any = widget._repr_mimebundle_()
+    data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
+    publish_display_data({**data, "text/plain": captions.sentence_of(repr(trace))}, metadata)
+    return str(widget.token)
+
+
+def _show_static(trace: Trace, prune: bool, token: str) -> None:
+    """A separate output, as a notebook opened without its kernel shows nothing of a widget's."""
+    log, causes = trace._log, trace._causes()
+    outline = Outline(log, causes, prune)
+    budget = text.PAGE if prune else _UNPRUNED_PAGE
+    lines = list(excerpt(outline, captions.blamed(causes), budget))
+    publish_display_data(
+        {
+            "text/html": render_html(outline, causes, lines, token),
+            "text/plain": text.render_lines(log, causes, lines),
+        }
+    )
+
+
+@contextmanager
+def _reporting(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        print(f"tracemodel could not show {subject}: {error!r}", file=sys.stderr)

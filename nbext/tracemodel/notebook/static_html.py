@@ -1,0 +1,85 @@
+"""A trace as plain HTML, which a saved notebook shows without a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+
+from tracemodel.analysis import captions, findings
+from tracemodel.analysis.captions import Caption, Captions
+from tracemodel.analysis.excerpt import Line
+from tracemodel.analysis.outline import Outline, Row
+from tracemodel.log.rows import NONE
+
+# Colours are inherited or see-through, so that they suit every theme. Where an untrusted notebook
+# drops the style, the spaces between the spans keep the text readable.
+_STYLE = (
+    "<style>"
+    ".tracemodel-static{overflow-x:auto;line-height:1.6}"
+    ".tracemodel-static .tm-static-tree{font:12px/1.7 monospace;white-space:nowrap}"
+    ".tracemodel-static .tm-static-text{white-space:pre-wrap}"
+    ".tracemodel-static summary{cursor:pointer;display:list-item}"
+    ".tracemodel-static .tm-static-level{margin-left:.3em;padding-left:1em;"
+    "border-left:1px solid #8885}"
+    ".tracemodel-static .tm-static-leaf{padding-left:1.1em}"
+    ".tracemodel-static .tm-static-tree span{margin-left:.6em}"
+    ".tracemodel-static .tm-static-faint{opacity:.7}"
+    ".tracemodel-static .tm-static-cause{background:#f443;font-weight:bold}"
+    "</style>"
+)
+_CLOSE_LEVEL = "</div></details>"
+_DEEPEST_NESTING = 60
+"""Browsers and sanitizers give up on deeper markup, so lines below this are listed flat."""
+
+
+def render_html(
+    outline: Outline, causes: Sequence[findings.Cause], lines: Iterable[Line], token: str = ""
+) -> str:
+    """The live widget with this `token` hides the result."""
+    log = outline.log
+    verdict = findings.verdict(log, list(causes))
+    remarks = [*captions.details(verdict, causes), *captions.notices(log)]
+    parts = [
+        f'<div class="tracemodel-static" data-trace="{escape(token)}">{_STYLE}',
+        f"<div><b>{'⚠ ' if causes else ''}{_text(captions.sentence_of(verdict))}</b></div>",
+        *(f'<div class="tm-static-text">{_text(remark)}</div>' for remark in remarks),
+    ]
+    if len(outline):
+        parts.append(f'<div class="tm-static-faint">{captions.totals(log)}</div>')
+        parts += ['<div class="tm-static-tree">', *_tree(outline, lines), "</div>"]
+    return "".join(parts) + "</div>"
+
+
+def _tree(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
+    words = Captions(outline.log)
+    opened = {*outline.opened(), outline.culprit} - {NONE}
+    levels = 0
+    for line in lines:
+        depth = min(line.depth, _DEEPEST_NESTING)
+        yield _CLOSE_LEVEL * (levels - depth)
+        levels = depth
+        row = line.entry if isinstance(line.entry, Row) else None
+        content = _content(words.of(line), culprit=row is not None and row.culprit)
+        if row is None or not line.open or depth == _DEEPEST_NESTING:
+            yield f'<div class="tm-static-leaf">{content}</div>'
+            continue
+        state = ' open=""' if row.call in opened or row.holds_culprit else ""
+        yield f'<details{state}><summary>{content}</summary><div class="tm-static-level">'
+        levels += 1
+    yield _CLOSE_LEVEL * levels
+
+
+def _content(caption: Caption, culprit: bool) -> str:
+    cells = (
+        (caption.type, ' class="tm-static-faint"'),
+        (caption.output, ""),
+        (caption.summary, ' class="tm-static-faint"'),
+        (caption.marks, ' class="tm-static-cause"' if culprit else ""),
+    )
+    spans = (f" <span{style}>{_text(text)}</span>" for text, style in cells if text)
+    return _text(caption.label) + "".join(spans)
+
+
+def _text(text: str) -> str:
+    # Notebooks typeset whatever stands between two dollar signs, unless markup parts them.
+    return escape(text).replace("$", "<var>$</var>")
