@@ -1,0 +1,73 @@
+"""Requests from the front end, each answered by a result or by an error in words."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import anywidget
+
+from tracemodel.capture.threads import unobserved
+from tracemodel.log.errors import TracemodelError
+
+Json: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A result with bytes beside it."""
+
+    result: Json
+    buffers: Sequence[bytes]
+
+
+Handler: TypeAlias = Callable[..., "Json | Binary"]
+"""Takes a request's parameters as keywords."""
+
+
+class RequestError(TracemodelError):
+    """A request cannot be met. The message is shown to the user as it is."""
+
+
+class RequestWidget(anywidget.AnyWidget):
+    """A widget whose data stays in the kernel. The other half is `widgets/src/channel.ts`."""
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**traits)
+        self.on_msg(self._receive)
+
+    def _handlers(self) -> Mapping[str, Handler]:
+        raise NotImplementedError
+
+    def _receive(self, _widget: object, message: Any, _buffers: object) -> None:
+        if not isinstance(message, dict) or "request" not in message:
+            return
+        try:
+            reply = self._answer(message["request"], message.get("parameters", {}))
+        except (Exception, KeyboardInterrupt) as error:
+            self.send({"id": message.get("id"), "error": describe_error(error)})
+        else:
+            self.send({"id": message.get("id"), "result": reply.result}, list(reply.buffers))
+
+    def _answer(self, request: str, parameters: Json) -> Binary:
+        with unobserved():
+            handler = self._handlers().get(request)
+            if handler is None:
+                raise RequestError(f"The kernel knows no request {request!r}.")
+            answer = handler(**parameters)
+        reply = answer if isinstance(answer, Binary) else Binary(answer, ())
+        # The browser would drop a message with a NaN in it, and wait for ever.
+        json.dumps(reply.result, allow_nan=False)
+        return reply
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, TracemodelError) else f"{type(error).__name__}: {error}"
+
+
+def read_bundle(name: str) -> str:
+    """A built file as text. Given a path, anywidget would watch it and keep every widget alive."""
+    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")

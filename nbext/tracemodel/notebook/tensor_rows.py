@@ -1,0 +1,144 @@
+"""The table of tensors: filtered, sorted, and served a page at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracemodel.analysis.wording import call_name, module_name, short_dtype
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, Role, Signature
+from tracemodel.notebook.channel import Json, RequestError
+from tracemodel.notebook.columns import Column, Columns
+
+_STATISTICS = ("mean", "std", "min", "max", "norm")
+_COUNTS = ("zeros", "nan", "inf")
+_LARGEST = np.finfo(np.float64).max
+
+
+class TensorListing:
+    """The slots of one call, or of the calls that match `text`, ordered by the column `sort`."""
+
+    def __init__(
+        self,
+        columns: Columns,
+        call: int | None = None,
+        text: str = "",
+        sort: str | None = None,
+        descending: bool = False,
+    ) -> None:
+        self._log = columns.log
+        self._slots = _slots(columns, call, text)
+        keys = _sort_keys(columns, sort or ("call" if call is None else "role"), self._slots)
+        keys = np.clip(-keys if descending else keys, -_LARGEST, _LARGEST)
+        keys[np.isnan(keys)] = np.inf
+        self._keys = keys
+
+    def page(self, offset: int, count: int) -> Json:
+        slots = self._slots[sorted_slice(self._keys, offset, offset + count)].tolist()
+        rows = [tensor_row(self._log, slot) for slot in slots]
+        return {"total": len(self._slots), "rows": rows}
+
+    def slots(self) -> Column:
+        return self._slots[np.argsort(self._keys, kind="stable")]
+
+
+def sorted_slice(keys: Column, start: int, stop: int) -> Column:
+    """`np.argsort(keys, kind="stable")[start:stop]` in linear time, for keys without NaN."""
+    stop = min(stop, len(keys))
+    if start >= stop:
+        return np.empty(0, np.int64)
+    from_start = np.partition(keys, start)[start:]
+    low, high = from_start[0], np.partition(from_start, stop - start - 1)[stop - start - 1]
+    lowest = np.flatnonzero(keys == low)[start - np.count_nonzero(keys < low) :]
+    between = np.flatnonzero((low < keys) & (keys < high))
+    highest = np.flatnonzero(keys == high) if high > low else between[:0]
+    parts = (lowest, between[np.argsort(keys[between], kind="stable")], highest)
+    return np.concatenate([part[: stop - start] for part in parts])[: stop - start]
+
+
+def tensor_row(log: Log, slot: int) -> Json:
+    call, role, name, value, _ = log.slots[slot]
+    row, signature = log.values[value], log.signature_of(value)
+    return {
+        "slot": slot,
+        "call": call,
+        "path": call_name(log, call),
+        "type": log.site_of(call).type,
+        "step": log.calls[call].step,
+        "role": Role(role).name.lower(),
+        "name": log.names[name],
+        "shape": _shape(signature),
+        "dtype": short_dtype(signature.dtype),
+        "device": signature.device,
+        **{name: json_number(getattr(row, name)) for name in _STATISTICS},
+        **{name: None if getattr(row, name) == NONE else getattr(row, name) for name in _COUNTS},
+        "kept": value in log.store,
+        "unread": None if row.note == NONE or value in log.store else log.names[row.note],
+    }
+
+
+def json_number(number: float) -> float | str | None:
+    """JSON has no NaN, which stands for unknown, and no infinity."""
+    if math.isinf(number):
+        return "Infinity" if number > 0 else "-Infinity"
+    return None if math.isnan(number) else number
+
+
+def _shape(signature: Signature) -> str:
+    if signature.shape is None:
+        return "?"
+    lengths = ", ".join("*" if length is None else str(length) for length in signature.shape)
+    return f"[{lengths}]" if signature.layout == "strided" else f"[{lengths}] {signature.layout}"
+
+
+def _slots(columns: Columns, call: int | None, text: str) -> Column:
+    owners = columns.slots["call"]
+    if call is not None:
+        return np.flatnonzero(owners == call)
+    if not text.strip():
+        return np.arange(len(owners))
+    return np.flatnonzero(columns.calls_matching(text)[owners])
+
+
+def _sort_keys(columns: Columns, name: str, slots: Column) -> Column:
+    """A new array of floats, with NaN where the cell is empty."""
+    if name in ("call", "role"):
+        return columns.slots[name][slots].astype(np.float64)
+    if name == "step":
+        return columns.steps_of(slots).astype(np.float64)
+    if name == "name":
+        return _ranks(list(columns.log.names))[columns.slots["name"][slots]]
+    if name in ("path", "type"):
+        labels = [module_name(site) if name == "path" else site.type for site in columns.log.sites]
+        return _ranks(labels)[columns.calls["site"][columns.slots["call"][slots]]]
+    return _value_keys(columns, name, columns.slots["value"][slots])
+
+
+def _value_keys(columns: Columns, name: str, values: Column) -> Column:
+    if name in _STATISTICS:
+        return columns.values[name][values]
+    if name in _COUNTS:
+        counts = columns.values[name][values]
+        return np.where(counts == NONE, np.nan, counts)
+    signatures = columns.values["signature"][values]
+    if name == "shape":
+        sizes = [np.nan if one.numel is None else one.numel for one in columns.log.signatures]
+        return np.array(sizes, np.float64)[signatures]
+    if name in ("dtype", "device"):
+        return _ranks([getattr(one, name) for one in columns.log.signatures])[signatures]
+    raise RequestError(f"The table has no column {name!r}.")
+
+
+def _ranks(labels: Sequence[Any]) -> Column:
+    """Alphabetical, but with `layers.2` before `layers.10`."""
+    ordered = sorted(set(labels), key=_padded)
+    ranks = {label: rank for rank, label in enumerate(ordered)}
+    return np.array([ranks[label] for label in labels], np.float64)
+
+
+def _padded(label: str) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in label.split(".")]

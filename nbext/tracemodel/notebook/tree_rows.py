@@ -1,0 +1,114 @@
+"""Lines of the tree and the details of a call, as the front end draws them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracemodel.analysis.outline import Fold, Outline, Row
+from tracemodel.analysis.wording import call_name, non_finite_counts, place, tensor_type, value_line
+from tracemodel.log.forms import shorten
+from tracemodel.log.rows import NONE, CallFlag
+from tracemodel.log.source import Frame
+from tracemodel.notebook.channel import Json
+from tracemodel.notebook.columns import Columns
+from tracemodel.notebook.tensor_rows import json_number
+from tracemodel.notebook.tree import Line
+
+if TYPE_CHECKING:
+    from tracemodel._call import Call
+
+LONGEST_TEXT = 2000
+_MOST_ARGUMENTS = 100
+_MOST_BARS = 20
+
+
+def line_json(outline: Outline, columns: Columns, line: Line, *, full_name: bool) -> Json:
+    row = line.row
+    common = {"depth": line.depth, "parent": line.parent, "expanded": line.expanded}
+    common |= {"nonFinite": row.non_finite}
+    if isinstance(row, Fold):
+        return {**common, **_fold_json(outline, columns, row)}
+    listed = {"label": call_name(outline.log, row.call), "expandable": False} if full_name else {}
+    return {**common, **_row_json(outline, row), **listed}
+
+
+def call_json(call: Call) -> Json:
+    log = call._log
+    flags = CallFlag(log.calls[call.id].flags)
+    stack = call.stack
+    return {
+        "call": call.id,
+        "name": call_name(log, call.id),
+        "kind": call.kind,
+        "type": call.type,
+        "qualifiedName": log.site_of(call.id).qualified_name,
+        "step": call.step,
+        "training": CallFlag.TRAINING in flags,
+        "opaque": CallFlag.OPAQUE in flags,
+        "inferred": CallFlag.INFERRED in flags,
+        "error": call.error and shorten(call.error, LONGEST_TEXT),
+        "arguments": _pairs(call.arguments),
+        "settings": _pairs(log.site_of(call.id).attributes),
+        "source": frame_json(stack[0]) if stack else None,
+    }
+
+
+def frame_json(frame: Frame) -> Json:
+    return {
+        "place": place(frame),
+        "file": frame.file,
+        "function": frame.function,
+        "code": shorten(frame.code, 300),
+    }
+
+
+def _pairs(texts: dict[str, str]) -> list[tuple[str, str]]:
+    pairs = [(name, shorten(text, 200)) for name, text in texts.items()]
+    rest = len(pairs) - _MOST_ARGUMENTS
+    return pairs if rest <= 0 else [*pairs[:_MOST_ARGUMENTS], ("…", f"{rest:,} more")]
+
+
+def _row_json(outline: Outline, row: Row) -> Json:
+    log, has_output = outline.log, row.output != NONE
+    return {
+        "kind": row.kind,
+        "call": row.call,
+        "label": row.label,
+        "type": row.type,
+        "expandable": row.child_count > 0,
+        "weights": row.weights,
+        "output": tensor_type(log.signature_of(row.output), device=False) if has_output else "",
+        "summary": value_line(log, row.output) if has_output else "",
+        "std": json_number(log.values[row.output].std) if has_output else None,
+        "counts": non_finite_counts(log, row.output) if has_output else "",
+        "culprit": row.culprit,
+        "holdsCulprit": row.holds_culprit,
+        "ending": row.ending,
+        "opaque": row.opaque,
+    }
+
+
+def _fold_json(outline: Outline, columns: Columns, fold: Fold) -> Json:
+    values = outline.first_outputs[fold.members]
+    heights = np.full(len(values), np.nan)
+    heights[values != NONE] = columns.magnitudes(values[values != NONE])
+    bars = min(len(values), _MOST_BARS)
+    starts = np.arange(bars) * len(values) // bars
+    flagged = np.logical_or.reduceat(outline.non_finite[fold.members], starts)
+    return {
+        "kind": "fold",
+        "call": int(fold.members[0]),
+        "last": int(fold.members[-1]),
+        "label": fold.label,
+        "type": fold.type,
+        "expandable": True,
+        "count": len(values),
+        "strip": [
+            {"height": json_number(height), "nonFinite": flag}
+            for height, flag in zip(
+                np.fmax.reduceat(heights, starts).tolist(), flagged.tolist(), strict=True
+            )
+        ],
+    }

@@ -1,0 +1,44 @@
+"""One JupyterLab, one Chromium and one kernel for all the browser tests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.browser.lab import PATIENCE_SECONDS, Notebook, jupyterlab, launch_chromium
+
+SET_UP = """\
+%load_ext tracemodel
+import torch, tracemodel
+from tests.browser.models import *
+torch.set_num_threads(1)"""
+
+
+# Not for the whole session: Playwright runs an event loop, which would break tests of `await`.
+@pytest.fixture(scope="module")
+def shared_notebook(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Notebook]:
+    expect.set_options(timeout=PATIENCE_SECONDS * 250)
+    with jupyterlab(tmp_path_factory.mktemp("lab")) as server, sync_playwright() as playwright:
+        page = launch_chromium(playwright).new_page(
+            viewport={"width": 1500, "height": 1200},
+            permissions=["clipboard-read", "clipboard-write"],
+        )
+        yield Notebook(page, server, "tests.ipynb")
+
+
+@pytest.fixture
+def notebook(shared_notebook: Notebook) -> Iterator[Notebook]:
+    """The notebook with no cell but the set-up. An error on the page fails the test."""
+    errors: list[Exception] = []
+
+    def note(error: Exception) -> None:
+        errors.append(error)
+
+    shared_notebook.page.on("pageerror", note)
+    shared_notebook.clear()
+    expect(shared_notebook.run(f"{SET_UP}\nprint('ready')")).to_contain_text("ready")
+    yield shared_notebook
+    shared_notebook.page.remove_listener("pageerror", note)
+    assert not errors

@@ -1,0 +1,155 @@
+"""A private JupyterLab server, and a notebook in it that a test drives through Chromium."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from playwright.sync_api import Browser, Locator, Page, Playwright
+
+PATIENCE_SECONDS = 120
+
+_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none", "scrollPastEnd": False},
+}
+_QUIET_CHROMIUM = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+_PANEL = "window.jupyterapp.shell.currentWidget"
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    token: str
+    notebooks: Path
+
+
+@contextmanager
+def jupyterlab(folder: Path) -> Iterator[Server]:
+    notebooks, token = folder / "notebooks", secrets.token_hex(16)
+    notebooks.mkdir()
+    _write_settings(folder / "settings")
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+        *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={notebooks}"),
+        *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+    ]
+    with (folder / "server.log").open("w") as log:
+        environment = {**_environment(folder), "JUPYTER_TOKEN": token}
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        yield Server(_url_of(process, folder), token, notebooks)
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def launch_chromium(playwright: Playwright) -> Browser:
+    """The Chromium on PATH, or else Playwright's own."""
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    return playwright.chromium.launch(executable_path=next(found, None), args=_QUIET_CHROMIUM)
+
+
+class Notebook:
+    def __init__(self, page: Page, server: Server, name: str) -> None:
+        self.page = page
+        content = {"cells": [], "metadata": {"kernelspec": _KERNEL}, "nbformat": 4}
+        (server.notebooks / name).write_text(json.dumps({**content, "nbformat_minor": 5}))
+        page.set_default_timeout(PATIENCE_SECONDS * 1000)
+        page.goto(f"{server.url}lab/tree/{name}?token={server.token}")
+        self.wait_for_kernel()
+
+    def wait_for_kernel(self) -> None:
+        status = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
+        self.page.wait_for_function(f"{status} === 'idle'")
+
+    def command(self, name: str, **arguments: object) -> None:
+        script = "async ([name, given]) => { await jupyterapp.commands.execute(name, given) }"
+        self.page.evaluate(script, [name, arguments])
+
+    def on_panel(self, script: str) -> None:
+        """Run JavaScript in which `panel` is the notebook's panel."""
+        self.page.evaluate(f"async () => {{ const panel = {_PANEL}; {script} }}")
+
+    def run(self, source: str) -> Locator:
+        """Run `source` in a new last cell, and give that cell's output area."""
+        self.on_panel(
+            f"""const cells = panel.model.sharedModel;
+            cells.addCell({{cell_type: "code", source: {json.dumps(source)},
+                           metadata: {{trusted: true}}}});"""
+        )
+        return self.run_again(self.page.evaluate(f"{_PANEL}.model.cells.length") - 1)
+
+    def run_again(self, cell: int) -> Locator:
+        self.on_panel(f"panel.content.deselectAll(); panel.content.activeCellIndex = {cell};")
+        self.command("notebook:run-cell")
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(cell).locator(".jp-OutputArea")
+
+    def widget(self, source: str) -> Locator:
+        """Run `source`, and give the widget that it shows."""
+        output = self.run(source)
+        widget = output.locator(".tracemodel")
+        try:
+            widget.locator(".tm-verdict").wait_for(timeout=PATIENCE_SECONDS * 250)
+        except Exception as error:
+            raise AssertionError(f"No widget appeared:\n{output.inner_text()}") from error
+        return widget
+
+    def clear(self) -> None:
+        """Delete every cell but the first, which is empty."""
+        self.on_panel("panel.model.sharedModel.deleteCellRange(1, panel.model.cells.length)")
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    private = {
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_DATA_DIR": "data",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "IPYTHONDIR": "ipython",
+    }
+    return {
+        **os.environ,
+        **{name: str(folder / inner) for name, inner in private.items()},
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+
+
+def _write_settings(folder: Path) -> None:
+    for plugin, settings in _SETTINGS.items():
+        file = folder / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(settings))
+
+
+def _url_of(process: subprocess.Popen[bytes], folder: Path) -> str:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        for file in (folder / "runtime").glob("jpserver-*.json"):
+            if (text := file.read_text()).endswith("}"):
+                return str(json.loads(text)["url"])
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{(folder / 'server.log').read_text()}")

@@ -1,0 +1,70 @@
+"""Small models for the widget's tests. They need only torch, so a kernel starts quickly."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+class FeedForward(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up = nn.Linear(8, 16)
+        self.down = nn.Linear(16, 8)
+        self.poisoned = False
+
+    def forward(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        hidden = self.up(x) * scale
+        if self.poisoned:
+            hidden = torch.sqrt(hidden - 100)
+        result: Tensor = self.down(hidden)
+        return result
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+        self.mlp = FeedForward()
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = x + self.mlp(self.norm(x), scale=0.5)
+        return result
+
+
+class Stack(nn.Module):
+    """`poisoned` is the layer whose `mlp` makes NaN."""
+
+    def __init__(self, layers: int = 8, poisoned: int | None = None) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        blocks = [Block() for _ in range(layers)]
+        if poisoned is not None:
+            blocks[poisoned].mlp.poisoned = True
+        self.layers = nn.ModuleList(blocks)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        result: Tensor = self.head(x)
+        return result
+
+
+def batch() -> Tensor:
+    return torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
+
+
+def named(*names: str) -> nn.Sequential:
+    model = nn.Sequential()
+    for name in names:
+        model.add_module(name, nn.Tanh())
+    return model
+
+
+def train(model: nn.Module, steps: int) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch()).square().mean().backward()
+        optimizer.step()

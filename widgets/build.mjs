@@ -1,0 +1,12 @@
+import { build } from "esbuild";
+
+await build({
+  entryPoints: ["src/trace.tsx"],
+  outdir: "../nbext/tracemodel/notebook/static",
+  bundle: true,
+  minify: true,
+  format: "esm",
+  target: "es2022",
+  logLevel: "warning",
+  banner: { js: "// Built from widgets/src. Includes Preact (MIT) and parts of d3 (ISC)." },
+});

@@ -1,0 +1,50 @@
+import { brief, classes } from "../format";
+import type { CallLine } from "../protocol";
+
+export function CallRow({ line }: { line: CallLine }) {
+  return (
+    <>
+      <span class={classes("tm-label", line.kind === "op" && "tm-operator")} title={line.label}>
+        {line.label}
+      </span>
+      <Mark line={line} />
+      {line.opaque && (
+        <span class="tm-badge" title="Fused or scripted: what ran inside could not be seen">
+          opaque
+        </span>
+      )}
+      {line.weights && (
+        <span class="tm-badge" title="The device and dtype of its weights">
+          {line.weights}
+        </span>
+      )}
+      <span class="tm-type" title={line.type}>
+        {line.kind === "module" && line.type}
+      </span>
+      <span class="tm-output" title={line.summary}>
+        {line.output}
+      </span>
+      {line.nonFinite ? (
+        <span class="tm-spread tm-bad" title={line.counts}>
+          {line.counts.match(/NaN|-?Inf/)?.[0] ?? "NaN/Inf"}
+        </span>
+      ) : (
+        <span class="tm-spread" title="The standard deviation of its output">
+          {line.std !== null && `±${brief(line.std)}`}
+        </span>
+      )}
+    </>
+  );
+}
+
+function Mark({ line: { culprit, holdsCulprit, ending } }: { line: CallLine }) {
+  if (culprit) {
+    return (
+      <span class="tm-badge tm-culprit">{ending === "raised" ? "raised here" : "born here"}</span>
+    );
+  }
+  if (ending === "raised") return <span class="tm-badge tm-bad">failed</span>;
+  if (ending) return <span class="tm-badge">{ending === "caught" ? "error caught" : ending}</span>;
+  if (!holdsCulprit) return null;
+  return <span class="tm-dot" role="img" title="The cause is inside" aria-label="cause inside" />;
+}

@@ -1,0 +1,127 @@
+import { scaleLog } from "d3-scale";
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import { brief, clamp, classes } from "../format";
+import type { Fetched } from "../hooks/useAnswer";
+import { useWidth } from "../hooks/useWidth";
+import type { Point } from "../protocol";
+
+interface Props {
+  title: string;
+  /** What a point's height is called. */
+  measure: string;
+  /** Draw each point's std within its bar. */
+  withSpread?: boolean;
+  points: Fetched<{ points: Point[] }>;
+  isCurrent: (point: Point) => boolean;
+  onPick: (point: Point) => void;
+  children?: ComponentChildren;
+}
+
+const HEIGHT = 48;
+const AXIS = 38;
+const WIDEST_BAR = 28;
+
+/** Bars on a log scale. A click, or the arrow keys and Enter, pick one. */
+export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props }: Props) {
+  const points = props.points.value?.points ?? [];
+  const [ref, width] = useWidth<HTMLDivElement>();
+  const [hovered, setHovered] = useState<number | null>(null);
+  const pitch = clamp((width - AXIS) / points.length, 0, WIDEST_BAR);
+  const scale = scaleFor(
+    points.flatMap((one) => [one.height, withSpread ? one.std : 0]).map(Number),
+  );
+  const pointed = hovered === null ? undefined : points[hovered];
+  const position = hovered ?? Math.max(0, points.findIndex(isCurrent));
+
+  const under = (event: MouseEvent) =>
+    Math.floor((event.clientX - (ref.current?.getBoundingClientRect().left ?? 0) - AXIS) / pitch);
+  const pick = (point?: Point) => point && onPick(point);
+  function onKeyDown(event: KeyboardEvent) {
+    const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (by) setHovered(clamp(position + by, 0, points.length - 1));
+    else if (event.key === "Enter" && !event.shiftKey) pick(points[position]);
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  const describe = ({ label, step, nonFinite, height, std }: Point) =>
+    `${label} · step ${step} · ${nonFinite || `${measure} ${brief(height)}`}` +
+    (withSpread && std !== null ? ` · std ${brief(std)}` : "");
+  const bar = (at: number, top: number, style: string) => (
+    <rect
+      class={style}
+      x={AXIS + at * pitch}
+      y={top}
+      width={pitch > 3 ? pitch - 1 : pitch}
+      height={HEIGHT - top}
+    />
+  );
+  const topOf = (value: number) => (value > 0 ? scale(value) : HEIGHT - 1);
+
+  return (
+    <figure class="tm-chart">
+      <figcaption>
+        <span class={classes("tm-caption", pointed && "tm-pointed")}>
+          {pointed ? describe(pointed) : title}
+          {!pointed && withSpread && (
+            <>
+              <i class="tm-key" /> and std <i class="tm-key tm-key-inner" /> of each output
+            </>
+          )}
+        </span>
+        {props.children}
+      </figcaption>
+      <div
+        class={classes("tm-plot", props.points.stale && "tm-stale")}
+        role="slider"
+        aria-label={title}
+        aria-valuenow={position}
+        aria-valuemin={0}
+        aria-valuemax={Math.max(0, points.length - 1)}
+        aria-valuetext={points[position] && describe(points[position])}
+        tabIndex={0}
+        ref={ref}
+        onMouseMove={(event) => setHovered(under(event))}
+        onMouseLeave={() => setHovered(null)}
+        onBlur={() => setHovered(null)}
+        onClick={(event) => pick(points[under(event)])}
+        onKeyDown={onKeyDown}
+      >
+        {points.length === 0 ? (
+          <span class="tm-faint">{props.points.problem ?? "Nothing to draw in this step."}</span>
+        ) : (
+          <svg width={width} height={HEIGHT} aria-hidden="true">
+            {scale.domain().map((tick, end) => (
+              <text key={tick} x={AXIS - 5} y={end ? 9 : HEIGHT - 1}>
+                {brief(tick)}
+              </text>
+            ))}
+            {points.map((point, at) => (
+              <g
+                key={at}
+                class={classes(isCurrent(point) && "tm-current", at === hovered && "tm-hovered")}
+              >
+                {bar(at, 0, "tm-lane")}
+                {point.nonFinite
+                  ? bar(at, 0, "tm-bar-bad")
+                  : bar(at, topOf(Number(point.height)), "tm-bar")}
+                {withSpread &&
+                  !point.nonFinite &&
+                  bar(at, topOf(Number(point.std)), "tm-bar-inner")}
+              </g>
+            ))}
+          </svg>
+        )}
+      </div>
+    </figure>
+  );
+}
+
+/** A log scale between whole decades. */
+function scaleFor(values: number[]) {
+  const decades = values.filter((value) => value > 0 && Number.isFinite(value)).map(Math.log10);
+  const low = decades.length ? Math.max(Math.floor(Math.min(...decades) - 0.1), -320) : 0;
+  const high = Math.min(Math.ceil(Math.max(low + 1, ...decades)), 308);
+  return scaleLog([10 ** low, 10 ** high], [HEIGHT - 1, 0]).clamp(true);
+}

@@ -1,0 +1,41 @@
+import type { Navigation } from "../hooks/useNavigation";
+import { usePages } from "../hooks/usePages";
+import { useScroller } from "../hooks/useScroller";
+import type { Line } from "../protocol";
+import { CallRow } from "./CallRow";
+import { FoldRow } from "./FoldRow";
+import { TreeList } from "./TreeList";
+
+export function LayerTree({ navigation }: { navigation: Navigation }) {
+  const { view, selected, jump } = navigation;
+  const scroller = useScroller(0, Math.max(0, jump.line - 7));
+  const rows = usePages("tree", { view }, scroller);
+
+  function onVisit(line: Line, clicked: boolean) {
+    const again = line.kind === "fold" || line.call === selected;
+    if (line.kind !== "fold") navigation.select(line.call);
+    // A first click on an open row only selects it, so that looking never closes anything.
+    if (clicked && line.expandable && (again || !line.expanded)) {
+      navigation.setOpen(line, !line.expanded);
+    }
+  }
+
+  return (
+    <div class="tm-layers">
+      {rows.problem && <p class="tm-problem">{rows.problem}</p>}
+      {rows.ready && !rows.stale && rows.total === 0 && (
+        <p class="tm-empty">No call in step {view.step} matches the filter.</p>
+      )}
+      <TreeList<Line>
+        label="Layers"
+        rows={rows}
+        scroller={scroller}
+        jump={jump}
+        isSelected={(line) => line.kind !== "fold" && line.call === selected}
+        onVisit={onVisit}
+        onOpen={navigation.setOpen}
+        draw={(line) => (line.kind === "fold" ? <FoldRow line={line} /> : <CallRow line={line} />)}
+      />
+    </div>
+  );
+}

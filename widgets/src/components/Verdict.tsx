@@ -1,0 +1,54 @@
+import { counted } from "../format";
+import type { Finding, Screen } from "../protocol";
+
+interface Props {
+  screen: Screen;
+  onGoTo: (call: number) => void;
+}
+
+/** The verdict, then the other findings and the notices. */
+export function Verdict({ screen, onGoTo }: Props) {
+  const { verdict, findings, moreFindings, notices } = screen;
+  const main = findings.find((finding) => verdict.startsWith(sentenceOf(finding)));
+  const others = findings.filter((finding) => finding !== main);
+  const sentence = (text: string, finding?: Finding) => (
+    <>
+      <span>{text}</span>
+      {finding?.call != null && (
+        <button type="button" class="tm-link" onClick={() => onGoTo(finding.call as number)}>
+          Show
+        </button>
+      )}
+    </>
+  );
+  const detail = (finding?: Finding) => {
+    const lines = finding?.message.split("\n").slice(1).join("\n");
+    return lines && <div class="tm-detail">{lines}</div>;
+  };
+  return (
+    <header class={findings.length ? "tm-heading tm-troubled" : "tm-heading"}>
+      <div class="tm-verdict">{sentence(verdict, main)}</div>
+      {detail(main)}
+      {others.length > 0 && (
+        <ul class="tm-findings" aria-label="Further findings">
+          {others.map((finding) => (
+            <li key={`${finding.call} ${finding.message}`}>
+              {sentence(sentenceOf(finding), finding)}
+              {detail(finding)}
+            </li>
+          ))}
+          {moreFindings > 0 && <li>{counted(moreFindings, "more finding")} in trace.findings.</li>}
+        </ul>
+      )}
+      {notices.map((notice) => (
+        <div class="tm-notice" key={notice}>
+          {notice}
+        </div>
+      ))}
+    </header>
+  );
+}
+
+function sentenceOf(finding: Finding): string {
+  return finding.message.split("\n", 1)[0] ?? "";
+}

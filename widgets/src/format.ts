@@ -1,0 +1,48 @@
+import type { Figure } from "./protocol";
+
+/** Three significant digits, and whole numbers below a million in full, as in the text views. */
+export function brief(figure: Figure): string {
+  if (figure === null) return "";
+  const value = Number(figure);
+  const size = Math.abs(value);
+  if (!Number.isFinite(value)) return nonFinite(value);
+  if (size >= 100 && size < 1e6) return value.toFixed(0);
+  if (size === 0 || (size >= 1e-3 && size < 100)) return String(Number(value.toPrecision(3)));
+  return value
+    .toExponential(2)
+    .replace(/\.?0+e/, "e")
+    .replace("e+", "e");
+}
+
+/** The shortest digits that read back as the same number. */
+export function exact(value: number, single = false): string {
+  if (!Number.isFinite(value)) return nonFinite(value);
+  if (Object.is(value, -0)) return "-0";
+  if (!single || (Number.isInteger(value) && Math.abs(value) < 1e15)) return String(value);
+  for (let digits = 1; digits <= 9; digits++) {
+    const rounded = Number(value.toPrecision(digits));
+    if (Math.fround(rounded) === value) return String(rounded);
+  }
+  return String(value);
+}
+
+export function grouped(amount: number): string {
+  return amount.toLocaleString("en-US");
+}
+
+export function counted(amount: number, noun: string): string {
+  return `${grouped(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+export function clamp(value: number, low: number, high: number): number {
+  return Math.max(low, Math.min(high, value));
+}
+
+export function classes(...names: (string | false | null | undefined)[]): string {
+  return names.filter(Boolean).join(" ");
+}
+
+function nonFinite(value: number): string {
+  if (Number.isNaN(value)) return "NaN";
+  return value > 0 ? "Inf" : "-Inf";
+}

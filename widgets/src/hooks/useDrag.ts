@@ -1,0 +1,41 @@
+import { useState } from "preact/hooks";
+import { clamp } from "../format";
+
+/** A point within an element, as shares of its width and height. */
+export interface Spot {
+  x: number;
+  y: number;
+}
+
+const SHORTEST_DRAG = 4;
+
+/** Where the pointer is over an element, and the box that it is dragging out. */
+export function useDrag(onDrop: (from: Spot, to: Spot) => void) {
+  const [spot, setSpot] = useState<Spot | null>(null);
+  const [start, setStart] = useState<{ spot: Spot; x: number; y: number } | null>(null);
+  const handlers = {
+    onPointerDown(event: PointerEvent) {
+      if (event.button !== 0) return;
+      (event.currentTarget as Element).setPointerCapture(event.pointerId);
+      setStart({ spot: spotOf(event), x: event.clientX, y: event.clientY });
+    },
+    onPointerMove: (event: PointerEvent) => setSpot(spotOf(event)),
+    onPointerLeave: () => setSpot(null),
+    onPointerCancel: () => setStart(null),
+    onPointerUp(event: PointerEvent) {
+      if (start && Math.hypot(event.clientX - start.x, event.clientY - start.y) >= SHORTEST_DRAG) {
+        onDrop(start.spot, spotOf(event));
+      }
+      setStart(null);
+    },
+  };
+  return { spot, box: start && spot && ([start.spot, spot] as const), handlers };
+}
+
+function spotOf(event: PointerEvent): Spot {
+  const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
+  return {
+    x: clamp((event.clientX - left) / width, 0, 1),
+    y: clamp((event.clientY - top) / height, 0, 1),
+  };
+}

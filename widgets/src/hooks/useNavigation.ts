@@ -1,0 +1,73 @@
+import { useContext, useRef, useState } from "preact/hooks";
+import { ChannelContext, KernelGone, problemOf } from "../channel";
+import type { Line, Place, View } from "../protocol";
+
+/** A jump is an object so that two jumps to the same line differ. */
+export interface Jump {
+  line: number;
+}
+
+/** What the tree shows and which call is selected, and every way to change that. */
+export function useNavigation(opening: Place) {
+  const channel = useContext(ChannelContext);
+  const [, redraw] = useState({});
+  const state = useRef({
+    view: opening.view,
+    selected: opening.selected,
+    jump: { line: opening.line ?? 0 } as Jump,
+    problem: "",
+  }).current;
+  const queue = useRef(Promise.resolve());
+
+  const change = (changes: Partial<typeof state>) => {
+    Object.assign(state, { problem: "" }, changes);
+    redraw({});
+  };
+  const alter = (changes: Partial<View>) => change({ view: { ...state.view, ...changes } });
+  // Each move starts where the last one ended, so three quick clicks go three steps.
+  const move = (ask: () => Promise<Place>) => {
+    queue.current = queue.current
+      .then(async () => {
+        const typed = state.view.filter;
+        const { view, selected, line } = await ask();
+        const filter = state.view.filter === typed ? view.filter : state.view.filter;
+        change({ view: { ...view, filter }, selected, ...(line !== null && { jump: { line } }) });
+      })
+      .catch((error) => change({ problem: error instanceof KernelGone ? "" : problemOf(error) }));
+  };
+  const reveal = (call: number | null) => {
+    if (call !== null) move(() => channel.ask("reveal", { view: state.view, call }));
+  };
+  const toStep = (step: (current: number) => number) =>
+    move(() => {
+      const { view, selected } = state;
+      return channel.ask("step", { view, selected, step: step(view.step) });
+    });
+
+  return {
+    ...state,
+    reveal,
+    toStep,
+    select: (selected: number | null) => change({ selected }),
+    setOpen: (line: Line, open: boolean) => alter(opened(state.view, line, open)),
+    setFilter(filter: string) {
+      change({ view: { ...state.view, filter }, jump: { line: 0 } });
+      if (!filter) reveal(state.selected);
+    },
+    setPrune(prune: boolean) {
+      alter({ prune, unfolded: [] });
+      if (!state.view.filter) reveal(state.selected);
+    },
+  };
+}
+
+export type Navigation = ReturnType<typeof useNavigation>;
+
+function opened(view: View, line: Line, open: boolean): Partial<View> {
+  const added = open ? [line.call] : [];
+  if (line.kind !== "fold") {
+    return { open: [...view.open.filter((call) => call !== line.call), ...added] };
+  }
+  const others = view.unfolded.filter((call) => call < line.call || call > line.last);
+  return { unfolded: [...others, ...added] };
+}
