@@ -31,9 +31,10 @@ from tracemodel.log.table import Interned, Table
 
 
 class Log:
-    def __init__(self, rank: int = 0) -> None:
+    def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank = rank
-        self.calls = Table(CallRow, "iiiiBiii")
+        self.world_size = world_size
+        self.calls = Table(CallRow, "iiiiHiii")
         self.slots = Table(SlotRow, "iBiii")
         self.values = values = Table(ValueRow, "iQidddddqqqq")
         self.stacks = Table(StackRow, "ii")
@@ -44,6 +45,8 @@ class Log:
         self.signatures: Interned[Signature] = Interned()
         self.failures: dict[int, Failure] = {}
         """By the call that the exception left, and under `NONE` the one that ended the trace."""
+        self.crashes: list[int] = []
+        """The origins of the failures that no module caught, in order."""
         self.bad_weights: list[BadWeight] = []
         self.backward_faults: list[BackwardFault] = []
         self.notices: list[str] = []

@@ -8,6 +8,8 @@ from enum import IntEnum, IntFlag
 from typing import Literal, NamedTuple
 
 NONE = -1
+SOME = 1 << 62
+"""A count that is known only to be above zero, as in another tool's dump."""
 
 
 @dataclass
@@ -35,6 +37,9 @@ class CallFlag(IntFlag):
     """A direct `forward()` noticed from its children, so without inputs and outputs."""
     STATEFUL = 8
     """It was given an object that may carry tensors from earlier calls, such as a KV cache."""
+    GRAD_ENABLED = 16
+    AUTOCAST_FLOAT16 = 32
+    AUTOCAST_BFLOAT16 = 64
 
 
 class CallRow(NamedTuple):
@@ -71,6 +76,18 @@ class SlotRow(NamedTuple):
     """For a gradient, the slot that it is the gradient of."""
 
 
+class Sharding(NamedTuple):
+    """How a DTensor is spread over the ranks. Its signature is that of the local shard."""
+
+    global_shape: tuple[int, ...]
+    mesh_shape: tuple[int, ...]
+    mesh_ranks: tuple[int, ...]
+    """The mesh's ranks in row-major order."""
+    mesh_names: tuple[str, ...]
+    placements: tuple[str, ...]
+    """One for each axis of the mesh: `Shard(0)`, `Replicate()`, `Partial(sum)`."""
+
+
 class Signature(NamedTuple):
     """What is known of a tensor without reading it."""
 
@@ -82,6 +99,7 @@ class Signature(NamedTuple):
     numel: int | None
     layout: str = "strided"
     """Or `sparse_coo`, `sparse_csr` and their kin, `nested`, `jagged`, `quantized`, `mkldnn`."""
+    sharding: Sharding | None = None
 
 
 class Summary(NamedTuple):
@@ -143,9 +161,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class BadWeight:
-    """A parameter or buffer that held NaN or Inf when the outermost call `root` ended."""
+    """A parameter or buffer that held NaN or Inf once the slots `start:end` had been seen."""
 
-    root: int
+    start: int
+    end: int
+    site: int
+    """Any site of its model."""
     path: str
     role: Role
     value: int

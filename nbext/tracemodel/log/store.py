@@ -142,7 +142,9 @@ def read_parts(file: Path, value: int, names: Iterable[str]) -> Parts:
             # The clone detaches the tensor from the mapped file.
             return {name: opened.get_tensor(f"{value}.{name}").clone() for name in names}
     except Exception as error:
-        raise TensorUnavailable(f"Its values were in {file}, which is unreadable: {error}") from error
+        raise TensorUnavailable(
+            f"Its values were in {file}, which is unreadable: {error}"
+        ) from error
 
 
 def _remove(folder: Path, owner: int) -> None:

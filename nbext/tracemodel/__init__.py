@@ -1,0 +1,70 @@
+"""See what every layer of a PyTorch model did.
+
+The names in `__all__` are the public interface. The subpackages are private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tracemodel._call import Call
+from tracemodel._record import TensorRecord
+from tracemodel._trace import Finding, Trace
+from tracemodel._tracing import trace
+from tracemodel.log.errors import (
+    NonFiniteError,
+    ReplayError,
+    TensorUnavailable,
+    TraceFormatError,
+    TracemodelError,
+)
+
+if TYPE_CHECKING:
+    from tracemodel import compat
+    from tracemodel._comparison import Comparison, compare
+    from tracemodel._loading import load
+
+__all__ = [
+    "Call",
+    "Comparison",
+    "Finding",
+    "NonFiniteError",
+    "ReplayError",
+    "TensorRecord",
+    "TensorUnavailable",
+    "Trace",
+    "TraceFormatError",
+    "TracemodelError",
+    "compare",
+    "compat",
+    "load",
+    "trace",
+]
+
+# Imported at their first use, which keeps `%load_ext` quick.
+_HOMES = {"Comparison": "_comparison", "compare": "_comparison", "load": "_loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module("tracemodel.compat")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"tracemodel.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'tracemodel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from tracemodel.notebook import magic
+
+    magic.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from tracemodel.notebook import magic
+
+    magic.unload(shell)

@@ -1,0 +1,167 @@
+"""`Call`: a view of one row of a log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, overload
+
+from tracemodel._record import TensorRecord
+from tracemodel.analysis.wording import call_name
+from tracemodel.log import forms
+from tracemodel.log.rows import NONE, Role
+from tracemodel.log.source import Frame
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tracemodel._trace import Trace
+
+
+class Call:
+    """One recorded call of a module or an operator."""
+
+    __slots__ = ("_id", "_log", "_trace")
+
+    def __init__(self, trace: Trace, number: int) -> None:
+        self._trace = trace
+        self._log = trace._log
+        self._id = number
+
+    @property
+    def id(self) -> int:
+        """The position in `Trace.calls`."""
+        return self._id
+
+    @property
+    def kind(self) -> Literal["module", "op"]:
+        return self._log.site_of(self._id).kind
+
+    @property
+    def model(self) -> str:
+        """The name of the variable that holds the model, else the model's class name."""
+        return self._log.site_of(self._id).model
+
+    @property
+    def path(self) -> str:
+        """As in the model's `named_modules()`. An operator has the path of its module."""
+        return self._log.site_of(self._id).path
+
+    @property
+    def type(self) -> str:
+        """`"Linear"`, or for an operator `"mul"`."""
+        return self._log.site_of(self._id).type
+
+    @property
+    def index(self) -> int:
+        """How many calls of this module came before."""
+        return self._log.calls[self._id].ordinal
+
+    @property
+    def step(self) -> int:
+        """The `index` of the outermost call: the token in `generate()`, the batch in training."""
+        return self._log.calls[self._id].step
+
+    @property
+    def rank(self) -> int:
+        """The rank in `torch.distributed`; 0 in a single process."""
+        return self._log.rank
+
+    @property
+    def parent(self) -> Call | None:
+        parent = self._log.calls[self._id].parent
+        return None if parent == NONE else Call(self._trace, parent)
+
+    @property
+    def children(self) -> list[Call]:
+        return [Call(self._trace, child) for child in self._log.children_of(self._id).tolist()]
+
+    @property
+    def inputs(self) -> dict[str, TensorRecord]:
+        """By `forward`'s parameter names: `hidden_states`, `position_embeddings.0`."""
+        return self._records(Role.INPUT)
+
+    @property
+    def outputs(self) -> dict[str, TensorRecord]:
+        """Named `output`, `output.0` or `output.logits`."""
+        return self._records(Role.OUTPUT)
+
+    @property
+    def parameters(self) -> dict[str, TensorRecord]:
+        """The module's own parameters and buffers. Their values need `params=True`."""
+        return self._records(Role.PARAMETER, Role.BUFFER)
+
+    @property
+    def output(self) -> TensorRecord | None:
+        """The first tensor in `outputs`."""
+        return next(iter(self.outputs.values()), None)
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """Short reprs of the arguments that are not tensors."""
+        form = self._log.calls[self._id].input_form
+        return {} if form == NONE else forms.arguments(self._log.forms[form])
+
+    @property
+    def stack(self) -> list[Frame]:
+        """Where the call was made, innermost frame first."""
+        return self._log.frames_of(self._log.calls[self._id].stack)
+
+    @property
+    def error(self) -> str | None:
+        """The type and message of the exception that left this call."""
+        failure = self._log.failures.get(self._id)
+        if failure is None:
+            return None
+        return f"{failure.type}: {failure.message}" if failure.message else failure.type
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """One row for each tensor of this call."""
+        from tracemodel.analysis.tables import tensor_table
+
+        return tensor_table(self._log, self._log.slots_of(self._id))
+
+    def __repr__(self) -> str:
+        kind = f" ({self.type})" if self.kind == "module" else ""
+        return f"<Call {self._id}: {call_name(self._log, self._id)}{kind}, step {self.step}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and other._log is self._log and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash((id(self._log), self._id))
+
+    def _records(self, *roles: Role) -> dict[str, TensorRecord]:
+        log = self._log
+        return {
+            log.names[log.slots[slot].name]: TensorRecord(self._trace, slot)
+            for slot in log.slots_of(self._id, *roles)
+        }
+
+
+class Calls(Sequence[Call]):
+    """Every call of a trace. Each `Call` is made when it is asked for."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __len__(self) -> int:
+        return len(self._trace._log.calls)
+
+    @overload
+    def __getitem__(self, position: int) -> Call: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[Call]: ...
+    def __getitem__(self, position: int | slice) -> Call | list[Call]:
+        numbers = range(len(self))
+        if isinstance(position, slice):
+            return [Call(self._trace, number) for number in numbers[position]]
+        return Call(self._trace, numbers[position])
+
+    def __iter__(self) -> Iterator[Call]:
+        return (Call(self._trace, number) for number in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Calls | list) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} calls>"

@@ -1,0 +1,152 @@
+"""`Trace`: the public view of a log."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import Tensor
+
+from tracemodel._call import Call, Calls
+from tracemodel.analysis import findings, lookup
+from tracemodel.capture.threads import unobserved
+from tracemodel.log.errors import OptionError, UnknownCallError, UnknownPathError
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tracemodel.notebook.widget import TraceWidget
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The cause of something that went wrong."""
+
+    kind: Literal["exception", "nonfinite", "nonfinite_grad"]
+    call: Call
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Trace:
+    """What ran under `tracemodel.trace()` or `%%tracemodel`."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._diagnosed: tuple[tuple[int, ...], list[findings.Cause]] | None = None
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        """Every call, in order of entry."""
+        return Calls(self)
+
+    @property
+    def roots(self) -> list[Call]:
+        """The calls that have no recorded parent."""
+        return [Call(self, call) for call in self._log.children_of(NONE).tolist()]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The causes of crashes, NaN and Inf, in the order they happened."""
+        return [Finding(one.kind, Call(self, one.call), one.message) for one in self._causes()]
+
+    @property
+    def verdict(self) -> str:
+        """One sentence that names what went wrong, or says that nothing did."""
+        return findings.verdict(self._log, self._causes())
+
+    @property
+    def notices(self) -> list[str]:
+        """What the trace lacks or did differently, such as a limit that was reached."""
+        return list(self._log.notices)
+
+    def __getitem__(self, key: str | tuple[str, int]) -> Call:
+        """`trace[path]` is the module's first recorded call, and `trace[path, n]` its n-th."""
+        path, position = key if isinstance(key, tuple) and len(key) == 2 else (key, 0)
+        if not isinstance(path, str):
+            raise UnknownPathError(f"{key!r} is not a path. For a call by number use trace.calls.")
+        calls = lookup.calls_of_path(self._log, path)
+        if not -len(calls) <= position < len(calls):
+            raise UnknownCallError(f"{path!r} has no call {position}: {len(calls)} were recorded.")
+        return Call(self, calls[position])
+
+    def __contains__(self, path: str) -> bool:
+        try:
+            self[path]
+        except UnknownPathError:
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self.calls)
+
+    def find(self, glob: str) -> list[Call]:
+        """The calls whose path or type matches: `"*.mlp"`, `"Linear"`, `"teacher.*"`."""
+        return [Call(self, call) for call in lookup.calls_matching(self._log, glob)]
+
+    def tree(self, prune: bool = True, depth: int | None = None) -> str:
+        """The verdict and the layer tree as text. `prune` folds repeated blocks."""
+        from tracemodel.analysis.text import render_tree
+
+        return render_tree(self._log, self._causes(), prune=prune, depth=depth)
+
+    def to_dataframe(self, per: Literal["tensor", "call"] = "tensor") -> pd.DataFrame:
+        """One row for each tensor of each call, or one for each call."""
+        from tracemodel.analysis import tables
+
+        if per not in ("tensor", "call"):
+            raise OptionError(f"per must be 'tensor' or 'call', not {per!r}.")
+        return tables.tensor_table(self._log) if per == "tensor" else tables.call_table(self._log)
+
+    def widget(self) -> TraceWidget:
+        """The interactive view, for use with ipywidgets."""
+        from tracemodel.notebook.widget import widget_for
+
+        return widget_for(self)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        format: Literal["tracemodel", "transformers", "msprobe"] = "tracemodel",
+    ) -> Path:
+        """Write the trace and its kept tensors to the folder `path`, which is returned."""
+        from tracemodel.formats import saving
+
+        with unobserved():
+            return saving.save(self._log, path, format)
+
+    def close(self) -> None:
+        """Free the kept tensors and their temporary files. The summaries stay."""
+        self._log.store.close()
+
+    def __str__(self) -> str:
+        return self.tree()
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self._log.calls):,} calls: {self.verdict}>"
+
+    def _ipython_display_(self) -> None:
+        from tracemodel.notebook.display import show
+
+        show(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self.tree())
+
+    def _causes(self) -> list[findings.Cause]:
+        log = self._log
+        state = (len(log.slots), len(log.crashes), len(log.backward_faults), len(log.bad_weights))
+        if self._diagnosed is None or self._diagnosed[0] != state:
+            self._diagnosed = state, findings.diagnose(log)
+        return self._diagnosed[1]
+
+    def _materialize(self, slot: int) -> Tensor:
+        with unobserved():
+            return self._log.materialize(self._log.slots[slot].value)

@@ -1,0 +1,163 @@
+"""`tracemodel.trace()`: starts a recorder, and stops it whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
+from types import FrameType, TracebackType
+
+import torch
+from torch import nn
+
+from tracemodel._trace import Trace
+from tracemodel.analysis import findings
+from tracemodel.capture import interception
+from tracemodel.capture.options import Keep, Options, parse_globs, parse_memory, parse_steps
+from tracemodel.capture.recorder import Recorder
+from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.surroundings import Variables, frames_from
+from tracemodel.log.errors import NonFiniteError, OptionError, TracemodelError
+from tracemodel.log.log import Log
+
+
+def trace(
+    *models: nn.Module,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    filter: Callable[[nn.Module], bool] | None = None,
+    steps: Container[int] | None = None,
+    keep: Keep = "auto",
+    memory: float | str = "1GiB",
+    ops: bool = False,
+    grads: bool = True,
+    params: bool = False,
+    stop_on_nan: bool = False,
+    max_calls: int = 2_000_000,
+) -> Tracing:
+    """Record every module call within a `with` block, which gets the `Trace`.
+
+    Args:
+        models: Record only these modules and their submodules. By default, all that run.
+        include: Record only modules whose path or class name matches one of these globs.
+        exclude: Leave out those that match. Their children go to the nearest recorded ancestor.
+        filter: Record only modules for which this returns true. It is asked once per module.
+        steps: Record only these steps: calls of an outermost module, counted from 0.
+        keep: Which tensors are copied. `"auto"`: those that fit in `memory`. `"all"`: all,
+            with the overflow in temporary files. `"inputs"`: the outermost calls' inputs.
+            `"none"`: none, which leaves the summaries.
+        memory: The budget for copies: bytes, or a size such as `"500MB"` or `"2GiB"`.
+        ops: Also record operators: `torch.*`, `F.*`, tensor methods and collectives.
+        grads: Record gradients when a backward pass runs.
+        params: Also summarize and keep parameters and buffers as they were at each call.
+        stop_on_nan: Raise `NonFiniteError` at the first NaN or Inf that is not intended.
+        max_calls: Past this many calls, recording stops with a notice and the code runs on.
+    """
+    for model in models:
+        if not isinstance(model, nn.Module):
+            raise OptionError(f"trace() takes torch.nn.Module objects, not {type(model).__name__}.")
+    options = Options(
+        include=parse_globs("include", include),
+        exclude=parse_globs("exclude", exclude),
+        filter=filter,
+        steps=parse_steps(steps),
+        keep=keep,
+        memory=parse_memory(memory),
+        ops=ops,
+        grads=grads,
+        params=params,
+        stop_on_nan=stop_on_nan,
+        max_calls=max_calls,
+    )
+    return Tracing(models, options)
+
+
+class Tracing:
+    """A context manager. `start` and `stop` serve code that cannot use `with`."""
+
+    def __init__(self, models: Sequence[nn.Module], options: Options) -> None:
+        self._models = models
+        self._options = options
+        self._recorder: Recorder | None = None
+        self._trace: Trace | None = None
+
+    def start(self) -> Trace:
+        if self._recorder is not None:
+            raise TracemodelError("This trace is already running. Call tracemodel.trace() again.")
+        log, variables = _new_log(), Variables(_users_frame())
+        self._trace = Trace(log)
+        try:
+            self._recorder = self._make_recorder(self._trace, variables)
+            in_variables = [module for _, module in variables.modules().values()]
+            interception.attach(self._recorder, self._models or in_variables)
+        except BaseException:
+            self.stop(None)
+            raise
+        return self._trace
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """`error` is the exception that ends the trace, if one does. Safe to call again."""
+        recorder, self._trace = self._recorder, None
+        if recorder is None:
+            return
+        try:
+            interception.detach(recorder)
+        finally:
+            # Once more, in case an interrupt cut the first attempt short.
+            interception.detach(recorder)
+            self._recorder = None
+            recorder.finish(error)
+
+    def __enter__(self) -> Trace:
+        return self.start()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            run = self._trace
+        finally:
+            self.stop(error)
+        if run is not None and isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                _attach_note(run, error)
+
+    def _make_recorder(self, run: Trace, variables: Variables) -> Recorder:
+        recorder = Recorder(run._log, self._options, self._models, variables)
+        if self._options.stop_on_nan:
+            recorder.on_non_finite = partial(_stop_error, findings.Watch(run._log))
+        return recorder
+
+
+def _stop_error(watch: findings.Watch) -> NonFiniteError | None:
+    message = watch.news()
+    return None if message is None else NonFiniteError(message)
+
+
+def _attach_note(run: Trace, error: Exception) -> None:
+    from tracemodel.analysis.text import render_around
+
+    cause = findings.fatal_cause(run._log, run._causes())
+    notes = getattr(error, "__notes__", [])
+    # Traces that are nested see the same exception, and one account of it is enough.
+    if cause is not None and not any(note.startswith("tracemodel: ") for note in notes):
+        note = f"tracemodel: {cause.message}\n{render_around(run._log, cause.call)}"
+        error.__notes__ = [*notes, note]
+
+
+def _users_frame() -> FrameType | None:
+    files = ((frame, frame.f_code.co_filename) for frame in frames_from(sys._getframe()))
+    return next(
+        (f for f, file in files if not is_hidden(file) and file != contextlib.__file__), None
+    )
+
+
+def _new_log() -> Log:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return Log(distributed.get_rank(), distributed.get_world_size())
+    return Log()

@@ -1,0 +1,163 @@
+"""The causes of what went wrong in a log, and the one sentence that sums it up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis import crashes, non_finite
+from tracemodel.analysis.origins import Origin, OriginTracker
+from tracemodel.analysis.wording import call_name, count
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, BackwardFault, Role
+
+MOST_FINDINGS = 100
+
+
+class Cause(NamedTuple):
+    kind: Literal["exception", "nonfinite", "nonfinite_grad"]
+    call: int
+    message: str
+    """A sentence, and then lines of detail."""
+
+
+class _Event(NamedTuple):
+    position: float
+    """Among the slots, which are in order of time."""
+    what: Origin | BackwardFault | int
+
+
+class Watch:
+    """Finds causes while a log grows, for `stop_on_nan`."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._tracker = OriginTracker(log)
+        self._told: set[int] = set()
+
+    def news(self) -> str | None:
+        """The message of a NaN or Inf that was not reported before."""
+        self._tracker.advance()
+        # GradScaler needs its overflows in order to find the scale.
+        backward = [fault for fault in self._log.backward_faults if not fault.loss_scaling]
+        for fault in (*self._tracker.faults(eager=True), *backward):
+            if id(fault) not in self._told:
+                self._told.add(id(fault))
+                return _cause_of(self._log, fault).message
+        return None
+
+
+def diagnose(log: Log) -> list[Cause]:
+    """In the order they happened, and no more than `MOST_FINDINGS`."""
+    causes: list[Cause] = []
+    seen: set[tuple[object, ...]] = set()
+    for what in _without_consequences(log, sorted(_events(log), key=lambda event: event.position)):
+        # The same fault in the same place at a later step is no news.
+        if (identity := _identity(log, what)) not in seen and len(causes) < MOST_FINDINGS:
+            seen.add(identity)
+            causes.append(_cause_of(log, what))
+    return causes
+
+
+def fatal_cause(log: Log, causes: list[Cause]) -> Cause | None:
+    """The finding for the exception that ended the trace."""
+    failure = log.failures.get(NONE)
+    if failure is None or failure.interrupt or failure.origin == NONE:
+        return None
+    same = (cause for cause in causes if cause[:2] == ("exception", failure.origin))
+    return next(same, None) or _cause_of(log, failure.origin)
+
+
+def verdict(log: Log, causes: list[Cause]) -> str:
+    if causes:
+        return causes[0].message.partition("\n")[0]
+    failure = log.failures.get(NONE)
+    if failure is not None and not failure.interrupt:
+        return crashes.describe_loose(log, failure)
+    if failure is not None:
+        where = "" if failure.origin == NONE else f" in {call_name(log, failure.origin)}"
+        return f"Stopped by {failure.type}{where}, after {count(len(log.calls), 'call')}."
+    if not len(log.calls):
+        selective = any(site.kind == "module" for site in log.sites)
+        return "No module call matched the options." if selective else "No module was called."
+    return _healthy(log)
+
+
+def _healthy(log: Log) -> str:
+    calls = count(len(log.calls), "call")
+    values = log.slots.column("value")[log.slots.column("role") <= Role.OUTPUT]
+    counts = np.maximum(log.values.column("nan"), log.values.column("inf"))[values]
+    if len(values) and (counts == NONE).all():
+        return f"No problem found in {calls}, but their values are unknown."
+    if (counts > 0).any():
+        return f"No problem found in {calls}: the non-finite values are masks, or went unused."
+    return f"No problem found in {calls}."
+
+
+def _events(log: Log) -> Iterator[_Event]:
+    tracker = OriginTracker(log)
+    tracker.advance()
+    stopped = any(failure.type == "NonFiniteError" for failure in log.failures.values())
+    yield from (_Event(origin.slot, origin) for origin in tracker.faults(eager=stopped))
+    yield from (_Event(one.position - 0.5, one) for one in log.backward_faults if one.call != NONE)
+    if log.crashes:
+        calls = log.slots.column("call")
+        for call in log.crashes[: 10 * MOST_FINDINGS]:
+            yield _Event(_end_of(log, calls, call), call)
+
+
+def _end_of(log: Log, owners: np.ndarray, call: int) -> float:
+    """Just after the last slot that was seen before the call raised."""
+    last = call
+    while len(children := log.children_of(last)):
+        last = int(children[-1])
+    later = owners > last
+    return (int(later.argmax()) if later.any() else len(owners)) - 0.25
+
+
+def _without_consequences(log: Log, events: list[_Event]) -> Iterator[Origin | BackwardFault | int]:
+    """A forward NaN spoils the gradients, and bad gradients spoil the weights."""
+    spoiled: set[str] = set()
+    bad_steps: set[int] = set()
+    bad_gradients = False
+    for _, what in events:
+        if isinstance(what, Origin):
+            call = non_finite.blamed_call(log, what)
+            model = log.site_of(call).model
+            is_learned = bad_gradients or (model in spoiled and _hit_buffers_only(log, what))
+            bad_steps.add(log.calls[call].step)
+            spoiled.add(model)
+            if is_learned and non_finite.bad_weights(log, what):
+                continue
+        elif isinstance(what, BackwardFault):
+            bad_gradients |= not what.loss_scaling
+            if log.calls[what.call].step in bad_steps:
+                continue
+        yield what
+
+
+def _hit_buffers_only(log: Log, origin: Origin) -> bool:
+    """Running statistics take in a NaN that passes through, with no backward pass."""
+    paths = {path for path, _ in non_finite.bad_weights(log, origin)}
+    return all(weight.role == Role.BUFFER for weight in log.bad_weights if weight.path in paths)
+
+
+def _identity(log: Log, what: Origin | BackwardFault | int) -> tuple[object, ...]:
+    if isinstance(what, Origin):
+        row = log.slots[what.slot]
+        maker = NONE if what.maker == NONE else log.calls[what.maker].site
+        return "nonfinite", maker, log.calls[row.call].site, row.role
+    if isinstance(what, BackwardFault):
+        # While GradScaler searches for its scale, the overflow moves from place to place.
+        return ("scaling",) if what.loss_scaling else ("grad", log.calls[what.call].site)
+    return "exception", log.calls[what].site, log.failures[what].message
+
+
+def _cause_of(log: Log, what: Origin | BackwardFault | int) -> Cause:
+    if isinstance(what, Origin):
+        return Cause("nonfinite", non_finite.blamed_call(log, what), non_finite.describe(log, what))
+    if isinstance(what, BackwardFault):
+        return Cause("nonfinite_grad", what.call, non_finite.describe_backward(log, what))
+    return Cause("exception", what, crashes.describe(log, what))

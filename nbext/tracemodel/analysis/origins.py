@@ -1,0 +1,233 @@
+"""Follows NaN and Inf through the forward passes of a log, back to where each was born.
+
+A call's own code can see its inputs and its children's outputs. A non-finite tensor that none of
+those explains was born in that code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis import intent
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, CallFlag, Role
+
+
+class Standing(Enum):
+    REAL = auto()
+    """A fault wherever it is seen."""
+    LOCAL = auto()
+    """Made by an operator: a fault once it leaves the module's own code, which may yet drop it."""
+    SUSPECT = auto()
+    """`-inf` alone: a fault if it becomes NaN or is the model's result."""
+    INTENDED = auto()
+
+
+@dataclass(eq=False)
+class Origin:
+    slot: int
+    """Where it was first seen."""
+    maker: int
+    """The call whose own code made it; `NONE` if it came from outside the model."""
+    standing: Standing
+    masked_input: int = NONE
+    """The slot of an intended `-inf` that the maker had at hand."""
+    confirmed: bool = False
+
+
+class _Taint(NamedTuple):
+    slot: int
+    origin: Origin
+    is_fatal: bool
+    """NaN or `+inf`, as opposed to `-inf` alone."""
+
+
+@dataclass
+class _Scope:
+    """The non-finite tensors that one call's own code can see."""
+
+    by_content: dict[int, _Taint] = field(default_factory=dict)
+    last_fatal: _Taint | None = None
+    last_negative: _Taint | None = None
+    last_suspect: _Taint | None = None
+
+
+class OriginTracker:
+    """Reads the log in order, and can go on when it has grown."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._position = 0
+        self._origins: list[Origin] = []
+        self._scopes: dict[int, _Scope] = {}
+        self._reached: dict[int, tuple[int, Origin]] = {}
+        """For each site that a fault has reached: the call, and the fault."""
+        self._loose: dict[int, Origin] = {}
+        """Results of operators outside any module that no later operator has used."""
+
+    def advance(self) -> None:
+        for slot in self._new_non_finite_slots():
+            self._follow(slot)
+
+    def faults(self, *, eager: bool = False) -> list[Origin]:
+        """With `eager`, also those of operators outside any module that may yet be dropped."""
+        unused = set(self._loose.values()) if eager else self._unused()
+        return [origin for origin in self._origins if origin.confirmed or origin in unused]
+
+    def _new_non_finite_slots(self) -> list[int]:
+        log, start = self._log, self._position
+        self._position = end = len(log.slots)
+        if end - start < 256:
+            rows = ((slot, log.slots[slot]) for slot in range(start, end))
+            return [
+                s for s, row in rows if row.role <= Role.OUTPUT and is_non_finite(log, row.value)
+            ]
+        values, roles = log.slots.column("value")[start:end], log.slots.column("role")[start:end]
+        non_finite = (log.values.column("nan") > 0) | (log.values.column("inf") > 0)
+        slots: list[int] = (
+            start + np.flatnonzero(non_finite[values] & (roles <= Role.OUTPUT))
+        ).tolist()
+        return slots
+
+    def _follow(self, slot: int) -> None:
+        log = self._log
+        call, role, _, value, _ = log.slots[slot]
+        row, content = log.calls[call], _content_key(log, value)
+        is_input, is_operator = role == Role.INPUT, log.sites[row.site].kind == "op"
+        # An input comes from the parent's code and an output from the call's own.
+        maker, receiver = (row.parent, call) if is_input else (call, row.parent)
+        is_fatal = is_nan_or_positive_inf(log, value)
+        origin = self._explain(slot, maker, content, is_fatal)
+        self._admit(receiver, content, _Taint(slot, origin, is_fatal))
+        if is_input:
+            self._admit(maker, content, _Taint(slot, origin, is_fatal))
+        if is_operator:
+            self._pass_operator(row.parent, is_input, content, origin)
+        else:
+            self._pass_module(call, is_input, origin, is_fatal)
+
+    def _explain(self, slot: int, maker: int, content: int, is_fatal: bool) -> Origin:
+        scope = self._scopes.get(maker) or _Scope()
+        if (same := scope.by_content.get(content)) is not None:
+            return same.origin
+        fatal = scope.last_fatal
+        if fatal is not None and (is_fatal or not intent.looks_like_mask(self._log, slot)):
+            if fatal.origin.standing is not Standing.INTENDED or not self._has_nan(slot):
+                return fatal.origin
+        if not is_fatal:
+            return self._explain_negative(slot, maker, scope)
+        if scope.last_suspect is not None and not intent.normalizes_rows(self._log, maker):
+            return scope.last_suspect.origin
+        masked = scope.last_negative or fatal
+        return self._carried_over(maker) or self._born(slot, maker, masked)
+
+    def _explain_negative(self, slot: int, maker: int, scope: _Scope) -> Origin:
+        standing = self._standing_of_negative(slot, maker)
+        known = scope.last_negative
+        if known is not None and (standing is not Standing.INTENDED or scope.last_suspect is None):
+            return known.origin
+        return self._add(Origin(slot, maker, standing))
+
+    def _standing_of_negative(self, slot: int, maker: int) -> Standing:
+        if intent.is_deliberate(self._log, slot, maker):
+            return Standing.INTENDED
+        return Standing.REAL if intent.never_masks(self._log, maker) else Standing.SUSPECT
+
+    def _born(self, slot: int, maker: int, masked: _Taint | None) -> Origin:
+        standing = Standing.REAL
+        if self._log.site_of(self._log.slots[slot].call).kind == "op":
+            standing = Standing.LOCAL
+        if not self._has_nan(slot) and intent.is_deliberate_positive(self._log, slot, maker):
+            standing = Standing.INTENDED
+        return self._add(Origin(slot, maker, standing, NONE if masked is None else masked.slot))
+
+    def _carried_over(self, maker: int) -> Origin | None:
+        """A cache or the weights can bring an earlier step's NaN back with no input to show it."""
+        if maker == NONE:
+            return None
+        for call in (maker, *self._log.ancestors_of(maker)[:1]):
+            row = self._log.calls[call]
+            earlier_call, origin = self._reached.get(row.site, (call, None))
+            if earlier_call != call and row.flags & CallFlag.STATEFUL:
+                return origin
+        return None
+
+    def _add(self, origin: Origin) -> Origin:
+        self._origins.append(origin)
+        return origin
+
+    def _admit(self, call: int, content: int, taint: _Taint) -> None:
+        scope = self._scopes.get(call)
+        if scope is None:
+            scope = self._scopes[call] = _Scope()
+        scope.by_content[content] = taint
+        if taint.is_fatal:
+            scope.last_fatal = taint
+            return
+        scope.last_negative = taint
+        if taint.origin.standing is not Standing.INTENDED:
+            scope.last_suspect = taint
+
+    def _pass_module(self, call: int, is_input: bool, origin: Origin, is_fatal: bool) -> None:
+        row = self._log.calls[call]
+        is_result = not is_input and row.parent == NONE and self._was_made_within(origin, call)
+        if origin.standing is Standing.SUSPECT:
+            origin.confirmed |= is_fatal or is_result
+        elif origin.standing is not Standing.INTENDED:
+            origin.confirmed = True
+        if is_fatal and origin.confirmed:
+            self._reached.setdefault(row.site, (call, origin))
+
+    def _pass_operator(self, parent: int, is_input: bool, content: int, origin: Origin) -> None:
+        if parent == NONE and not is_input and origin.standing is not Standing.INTENDED:
+            self._loose[content] = origin
+
+    def _unused(self) -> set[Origin]:
+        """Outside modules a NaN matters if it is an end result, such as the loss."""
+        log, unused = self._log, set()
+        for content, origin in self._loose.items():
+            taint = self._scopes[NONE].by_content[content]
+            is_made_here = origin.maker != NONE and (taint.is_fatal or _is_scalar(log, taint.slot))
+            if is_made_here and not origin.confirmed and not self._is_dropped_later(taint.slot):
+                unused.add(origin)
+        return unused
+
+    def _is_dropped_later(self, slot: int) -> bool:
+        """Whether a later operator took the tensor and made floating-point values of it."""
+        log, row = self._log, self._log.slots[slot]
+        same = log.slots.column("value")[slot + 1 :] == row.value
+        users = {log.slots[later].call for later in (slot + 1 + np.flatnonzero(same)).tolist()}
+        return any(
+            "float" in log.signature_of(value).dtype
+            and not log.site_of(user).type.endswith("_like")
+            for user in users
+            for value in log.values_of(user, Role.OUTPUT).values()
+        )
+
+    def _was_made_within(self, origin: Origin, root: int) -> bool:
+        return origin.maker >= root
+
+    def _has_nan(self, slot: int) -> bool:
+        return self._log.values[self._log.slots[slot].value].nan > 0
+
+
+def is_non_finite(log: Log, value: int) -> bool:
+    row = log.values[value]
+    return row.nan > 0 or row.inf > 0
+
+
+def is_nan_or_positive_inf(log: Log, value: int) -> bool:
+    row = log.values[value]
+    return row.nan > 0 or row.inf > max(row.negative_inf, 0)
+
+
+def _is_scalar(log: Log, slot: int) -> bool:
+    return log.signature_of(log.slots[slot].value).numel == 1
+
+
+def _content_key(log: Log, value: int) -> int:
+    return log.values[value].fingerprint or ~value

@@ -1,0 +1,113 @@
+"""How tensors, numbers and calls are written, the same in every view and message."""
+
+from __future__ import annotations
+
+import math
+from pathlib import PurePath
+
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, SOME, Signature, Site
+from tracemodel.log.source import Frame
+
+_DTYPE_PREFIXES = (
+    ("bfloat", "bf"),
+    ("float", "f"),
+    ("complex", "c"),
+    ("uint", "u"),
+    ("int", "i"),
+)
+
+
+def short_dtype(dtype: str) -> str:
+    """`f32` for `float32`."""
+    for prefix, short in _DTYPE_PREFIXES:
+        if dtype.startswith(prefix):
+            return short + dtype.removeprefix(prefix)
+    return dtype
+
+
+def tensor_type(signature: Signature, *, device: bool = True) -> str:
+    """`cuda:0 bf16[4096, 11008]`."""
+    shape = signature.shape
+    lengths = "?" if shape is None else ", ".join("*" if n is None else str(n) for n in shape)
+    words = (
+        signature.device if device else "",
+        "" if signature.layout in ("strided", "quantized") else signature.layout,
+        f"{short_dtype(signature.dtype)}[{lengths}]",
+    )
+    return " ".join(word for word in words if word)
+
+
+def number(value: float) -> str:
+    """Three significant digits, and whole numbers below a million in full."""
+    if math.isfinite(value) and 100 <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    return f"{value:.3g}"
+
+
+def count(amount: int, noun: str) -> str:
+    """`1 call`, `1,200 calls`."""
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    """`12 MB`."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def non_finite_counts(log: Log, value: int) -> str:
+    """`3 NaN and 1 Inf`, or nothing."""
+    row = log.values[value]
+    infinity = "-Inf" if row.inf == row.negative_inf else "Inf"
+    counts = ((row.nan, "NaN"), (row.inf, infinity))
+    return " and ".join(
+        name if amount == SOME else f"{amount:,} {name}" for amount, name in counts if amount > 0
+    )
+
+
+def value_line(log: Log, value: int) -> str:
+    """A tensor's type and whatever is known of its elements, on one line."""
+    row = log.values[value]
+    statistics = {"mean": row.mean, "std": row.std, "min": row.min, "max": row.max}
+    words = [tensor_type(log.signature_of(value))]
+    words += [f"{name}={number(cell)}" for name, cell in statistics.items() if not math.isnan(cell)]
+    counts = {"zeros": row.zeros, "nan": row.nan, "inf": row.inf}
+    words += [f"{name}>0" if n == SOME else f"{name}={n}" for name, n in counts.items() if n > 0]
+    return " ".join(words)
+
+
+def module_name(site: Site) -> str:
+    """The model's name and the path: `teacher.layers.2.mlp`, but never `model.model.layers`."""
+    return site.path if site.path.startswith(site.model + ".") else full_path(site)
+
+
+def full_path(site: Site) -> str:
+    return ".".join(part for part in (site.model, site.path) if part)
+
+
+def call_name(log: Log, call: int) -> str:
+    """`model.layers.2.mlp`, or for an operator `mul in model.layers.2.mlp`."""
+    site = log.site_of(call)
+    if site.kind == "module":
+        return module_name(site)
+    return f"{site.type} in {module_name(site)}" if module_name(site) else site.type
+
+
+def name_within(log: Log, call: int, parent: int) -> str:
+    """What the parent calls it: `up_proj` within `layers.2.mlp`. `parent` may be `NONE`."""
+    site = log.site_of(call)
+    if site.kind == "op":
+        return site.type
+    outer = None if parent == NONE else log.site_of(parent)
+    if outer is None or outer.model != site.model or not site.path:
+        return module_name(site)
+    return site.path.removeprefix(outer.path + ".")
+
+
+def place(frame: Frame) -> str:
+    """`modeling_llama.py:164`."""
+    return f"{PurePath(frame.file).name}:{frame.line}"

@@ -1,0 +1,68 @@
+"""Sees `model.forward(x)`, which goes around `Module.__call__`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracemodel.capture.patching import Patches
+from tracemodel.capture.surroundings import frames_from, self_of
+from tracemodel.capture.threads import this_thread
+
+RunModule = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _WatchedForward:
+    """Stands in for a class's `forward` during a trace.
+
+    It hands out the real method to torch, to running modules and through the class. So scripting,
+    copying, pickling and ordinary calls never meet a wrapper.
+    """
+
+    def __init__(self, function: FunctionType, run: RunModule) -> None:
+        self._function = function
+
+        @functools.wraps(function)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            running = this_thread.running
+            if torch.compiler.is_compiling() or (running and running.subject is module):
+                return function(module, *args, **kwargs)
+            return run(module, function, args, kwargs)
+
+        self._wrapper = forward
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
+        if module is None:
+            return self._function
+        if torch.compiler.is_compiling() or this_thread.running is not None:
+            return MethodType(self._function, module)
+        asker = sys._getframe(1).f_globals.get("__name__") or ""
+        from_library = asker.partition(".")[0] in ("torch", "tracemodel")
+        return MethodType(self._function if from_library else self._wrapper, module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # cloudpickle copies a notebook's classes attribute by attribute.
+        return getattr, (functools.partial(self._function), "func")
+
+
+def watch_forward(kind: type[nn.Module], patches: Patches, run: RunModule) -> None:
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    function = vars(owner)["forward"]
+    if type(function) is FunctionType and owner is not nn.Module:
+        patches.replace(owner, "forward", _WatchedForward(function, run))
+
+
+def running_forwards(caller: FrameType | None) -> list[tuple[FrameType, nn.Module]]:
+    """The `forward` methods on the stack, outermost first and one for each module."""
+    found: dict[int, tuple[FrameType, nn.Module]] = {}
+    for frame in frames_from(caller):
+        if frame.f_code.co_name == "forward" and (module := self_of(frame)) is not None:
+            found[id(module)] = frame, module
+    return list(found.values())[::-1]

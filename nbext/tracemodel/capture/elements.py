@@ -1,0 +1,176 @@
+"""Reading a tensor's elements without disturbing it. Callers turn function modes off."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from tracemodel.capture import torch_private
+from tracemodel.log.packing import Parts, copy_to_host, split
+from tracemodel.log.rows import Signature
+
+CHUNK = 1 << 20
+"""Elements handled at a time, which bounds every temporary."""
+_MOST_REPEATED_ELEMENTS = 1 << 32
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+# `Tensor.numpy()` would do, but it marks the user's storage as no longer resizable.
+_view_memory: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_READ_ONLY = 0x100
+
+
+class Unreadable(Exception):
+    """The tensor has no elements that we can read. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class Content:
+    """A tensor taken apart."""
+
+    signature: Signature
+    parts: Parts
+    """Strided, but possibly the user's own memory, on any device and with any strides."""
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor that is exactly what its shape, dtype and device say."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or torch_private.is_transformed(tensor))
+    )
+
+
+def is_in_host_order(tensor: Tensor) -> bool:
+    """Whether an ordinary tensor's elements are its bytes in host memory, in row-major order."""
+    return (
+        tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and _has_memory(tensor)
+    )
+
+
+def memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor that `is_in_host_order`. Valid only while the tensor lives."""
+    size = tensor.nbytes
+    return _view_memory(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The tensor that holds the data: a DTensor's shard, or the batch behind `vmap`."""
+    if (shard := torch_private.local_shard(tensor)) is not None:
+        tensor = shard
+    return torch_private.untransformed(tensor) if torch_private.is_transformed(tensor) else tensor
+
+
+def signature_of(tensor: Tensor) -> Signature:
+    dtype, device = str(tensor.dtype).removeprefix("torch."), str(tensor.device)
+    if nn.parameter.is_lazy(tensor):
+        return Signature(None, dtype, device, None)
+    if tensor.is_nested:
+        rows = _rows_of(tensor)
+        axes = zip(*(row.shape for row in rows), strict=True)
+        ragged = (lengths[0] if len(set(lengths)) == 1 else None for lengths in axes)
+        layout = "jagged" if tensor.layout is torch.jagged else "nested"
+        return Signature((len(rows), *ragged), dtype, device, sum(map(torch.numel, rows)), layout)
+    layout = "quantized" if tensor.is_quantized else str(tensor.layout).removeprefix("torch.")
+    # A symbolic length has no value here, and asking for one would add a guard.
+    shape = tuple(length if type(length) is int else None for length in tensor.shape)
+    numel = None if None in shape else tensor.numel()
+    return Signature(shape, dtype, device, numel, layout.lstrip("_"))
+
+
+def content_of(tensor: Tensor) -> Content:
+    """Take an unwrapped tensor apart, under `torch_private.hidden`."""
+    _check_readable(tensor)
+    signature = signature_of(tensor)
+    if tensor.is_nested:
+        parts = {str(number): row for number, row in enumerate(_rows_of(tensor))}
+    else:
+        parts = split(tensor.detach(), signature.layout)
+    for part in parts.values():
+        _check_memory(part)
+    return Content(signature, parts)
+
+
+def chunks_of(part: Tensor) -> Iterator[Tensor]:
+    """The elements in row-major order, as flat host tensors of at most `CHUNK` elements."""
+    if is_in_host_order(part):
+        yield from part.view(-1).split(CHUNK) if part.numel() else ()
+    elif part.numel() <= CHUNK:
+        yield from chunks_of(copy_to_host(part))
+    else:
+        rows = CHUNK // (part.numel() // len(part))
+        for piece in part.split(rows) if rows else part.unbind():
+            yield from chunks_of(piece)
+
+
+def fingerprint_bytes(data: bytes | memoryview) -> int:
+    # 0 is taken: it means that the elements were not read.
+    return xxhash.xxh3_64_intdigest(data) or 1
+
+
+def fingerprint_content(content: Content) -> int:
+    """The same for equal elements, whatever their strides or device."""
+    digest = xxhash.xxh3_64()
+    for part in content.parts.values():
+        if content.signature.layout not in ("strided", "mkldnn"):
+            digest.update(repr(tuple(part.shape)).encode())
+        for chunk in chunks_of(part):
+            digest.update(memory_of(chunk))
+    return digest.intdigest() or 1
+
+
+def fingerprint_of(tensor: Tensor) -> int:
+    """What a log's `fingerprint` would be for this tensor; 0 if it cannot be read."""
+    with torch_private.hidden():
+        try:
+            return fingerprint_content(content_of(unwrap(tensor)))
+        except Exception:
+            return 0
+
+
+def _rows_of(nested: Tensor) -> list[Tensor]:
+    if nested.layout is torch.jagged:
+        return torch_private.jagged_rows(nested)
+    return list(nested.detach().unbind())
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    # Sharded training frees a storage and leaves its tensors pointing at nothing.
+    try:
+        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+        return tensor.untyped_storage().nbytes() >= end and (tensor.data_ptr() != 0 or end == 0)
+    except RuntimeError:
+        return False
+
+
+def _check_readable(tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise Unreadable("It was a lazy parameter that had no values yet.")
+    if tensor.is_meta:
+        raise Unreadable("It is on the meta device, where tensors have no values.")
+    if torch_private.is_legacy_batched(tensor):
+        raise Unreadable("It is a batched gradient, whose values torch does not expose.")
+    if torch_private.overrides_dispatch(tensor) and not tensor.is_nested:
+        raise Unreadable(f"It is a {type(tensor).__name__}, which stores its values its own way.")
+
+
+def _check_memory(part: Tensor) -> None:
+    if part.numel() == 0:
+        return
+    extent = sum(
+        (length - 1) * step for length, step in zip(part.shape, part.stride(), strict=True)
+    )
+    if part.untyped_storage().nbytes() < (part.storage_offset() + extent + 1) * part.itemsize:
+        raise Unreadable("Its memory had been freed.")
+    if part.numel() > max(extent + 1, _MOST_REPEATED_ELEMENTS):
+        raise Unreadable("It is an expanded view of over 2**32 elements, too many to read.")

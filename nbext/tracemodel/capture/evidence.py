@@ -1,0 +1,148 @@
+"""Gathers what a finding needs, at the moment when something has gone wrong."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+
+import torch
+from torch import Tensor, nn
+
+from tracemodel.capture import elements, modules, torch_private
+from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.surroundings import attributes_of, frames_from, instances_in
+from tracemodel.capture.values import ValueRecorder
+from tracemodel.log.forms import shorten
+from tracemodel.log.rows import Role
+
+_DOTTED_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*")
+_MOST_OPERANDS = 8
+_LONGEST_MESSAGE = 2000
+_TORCH_FOLDER = torch.__path__[0]
+
+
+def entries_of(error: BaseException) -> list[TracebackType]:
+    """The traceback, outermost first."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return shorten(str(error).strip(), _LONGEST_MESSAGE)
+    except Exception:
+        return ""
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The exception, and those it was raised `from`."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def operands_of(entries: list[TracebackType], values: ValueRecorder) -> tuple[tuple[str, int], ...]:
+    """The tensors named in the failing expression of the innermost code that is not torch's."""
+    for entry in reversed(entries):
+        file = entry.tb_frame.f_code.co_filename
+        if not (is_hidden(file) or file.startswith(_TORCH_FOLDER)):
+            names = dict.fromkeys(_DOTTED_NAME.findall(_failing_expression(entry)))
+            found = dict(filter(None, (_resolve(name, entry.tb_frame) for name in names)))
+            operands = list(found.items())[:_MOST_OPERANDS]
+            return tuple((name, values.read(tensor, None)) for name, tensor in operands)
+    return ()
+
+
+def has_non_finite(tensor: Tensor) -> bool:
+    """Cheap for the usual answer, no. Call under `torch_private.hidden`."""
+    try:
+        parts = elements.content_of(elements.unwrap(tensor)).parts.values()
+        return any(
+            not bool(part.sum().isfinite())
+            and not all(bool(chunk.isfinite().all()) for chunk in elements.chunks_of(part))
+            for part in parts
+            if part.is_floating_point() or part.is_complex()
+        )
+    except (elements.Unreadable, RuntimeError, ValueError):
+        return False
+
+
+def bad_weights_of(model: nn.Module) -> list[tuple[str, Role, Tensor]]:
+    """The parameters and buffers that hold NaN or Inf, with their paths."""
+    with torch_private.hidden():
+        return [
+            (modules.joined(path, name), role, tensor)
+            for path, module in modules.named_modules(model)
+            for role, name, tensor in modules.weights_of(module, holders=False)
+            if has_non_finite(tensor)
+        ]
+
+
+def uses_loss_scaling(frame: FrameType | None) -> bool:
+    """Whether the running code has a `GradScaler` at work, in a variable or an attribute of one."""
+    namespaces = {
+        id(namespace): namespace
+        for one in frames_from(frame)
+        if not is_hidden(one.f_code.co_filename)
+        for namespace in (one.f_locals, one.f_globals)
+    }
+    return any(
+        scaler.is_enabled()
+        for namespace in namespaces.values()
+        for holder in (namespace, *map(attributes_of, list(namespace.values())))
+        for scaler in instances_in(holder, torch.amp.GradScaler).values()
+    )
+
+
+def _failing_expression(entry: TracebackType) -> str:
+    code = entry.tb_frame.f_code
+    first, last, start, end = _position(code, entry)
+    lines = [linecache.getline(code.co_filename, line).encode() for line in range(first, last + 1)]
+    lines[-1] = lines[-1][:end]
+    lines[0] = lines[0][start:]
+    text = b"".join(lines).decode(errors="ignore")
+    try:
+        tree = ast.parse(f"({text})")
+    except (SyntaxError, ValueError):
+        return text
+    # A name inside a string or a comment is no operand.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant):
+            node.value = 0
+    return ast.unparse(tree)
+
+
+def _position(code: CodeType, entry: TracebackType) -> tuple[int, int, int | None, int | None]:
+    positions = list(code.co_positions()) if hasattr(code, "co_positions") else []
+    instruction = entry.tb_lasti // 2
+    first, last, start, end = positions[instruction] if positions else (None,) * 4
+    if first is None or last is None:
+        return entry.tb_lineno, entry.tb_lineno, None, None
+    return first, last, start, end
+
+
+def _resolve(dotted: str, frame: FrameType) -> tuple[str, Tensor] | None:
+    """The tensor that a dotted name begins with. Only stored attributes are followed."""
+    first, *rest = dotted.split(".")
+    item = frame.f_locals.get(first, frame.f_globals.get(first))
+    name = first
+    for attribute in rest:
+        if issubclass(type(item), Tensor):
+            break
+        item, name = _stored_attributes(item).get(attribute), f"{name}.{attribute}"
+    return (name, item) if isinstance(item, Tensor) else None
+
+
+def _stored_attributes(item: object) -> dict[str, object]:
+    if not isinstance(item, nn.Module):
+        return attributes_of(item)
+    weights = {name: tensor for _, name, tensor in modules.weights_of(item, holders=False)}
+    return {**attributes_of(item), **dict(torch_private.own_children(item)), **weights}

@@ -1,0 +1,156 @@
+"""The patches to torch that all traces share. They exist only while a trace is active."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from tracemodel.capture import dispatch, modules, operators, torch_private
+from tracemodel.capture.direct_forward import watch_forward
+from tracemodel.capture.dispatch import Active, Observer
+from tracemodel.capture.invocation import Invocation
+from tracemodel.capture.patching import Patches
+from tracemodel.capture.threads import this_thread
+
+_lock = threading.RLock()
+_patches = Patches()
+_watched: set[type] = set()
+_eager_stance: list[Any] = []
+
+
+def attach(observer: Observer, models: Iterable[nn.Module]) -> None:
+    """Start showing calls to `observer`, among them direct calls of these models' `forward`."""
+    with _lock:
+        is_first = not Active.observers
+        Active.set((*Active.observers, observer))
+        if is_first:
+            _install()
+        for model in models:
+            _watch(model)
+        if observer.wants_operators:
+            operators.set_visible(True)
+
+
+def detach(observer: Observer) -> None:
+    """Safe to call again, also after an `attach` or a `detach` that was interrupted."""
+    with _lock:
+        Active.set(tuple(one for one in Active.observers if one is not observer))
+        if not Active.operator_observers:
+            operators.set_visible(False)
+        if not Active.observers:
+            _patches.undo()
+            _watched.clear()
+
+
+def _install() -> None:
+    _patches.replace(nn.Module, "__call__", _observed_call(vars(nn.Module)["__call__"]))
+    owner, name = torch_private.BACKWARD_ENTRY
+    _patches.replace(owner, name, _observed_backward(getattr(owner, name)))
+    _watch_new_models()
+    if torch_private.is_compiler_loaded():
+        _force_eager()
+    else:
+        # Setting the stance imports the compiler, which takes seconds.
+        _patches.replace(torch, "compile", _eager_compile(torch.compile))
+
+
+def _observed_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if torch.compiler.is_compiling():
+            return original(module, *args, **kwargs)
+        return _run_module(module, original, args, kwargs)
+
+    return call
+
+
+def _run_module(
+    module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    __tracebackhide__ = True
+    if not dispatch.is_observed():
+        return function(module, *args, **kwargs)
+    invocation = Invocation(module, args, kwargs, this_thread.running)
+    if not Active.operator_observers or torch_private.in_backward():
+        return dispatch.observe(invocation, function, (module, *args))
+    # A mode belongs to one thread, so each call sees to it that its own thread has it.
+    were_visible = operators.are_visible()
+    try:
+        with torch_private.without_function_modes():
+            operators.set_visible(not modules.may_fuse(module))
+        return dispatch.observe(invocation, function, (module, *args))
+    finally:
+        operators.set_visible(were_visible and bool(Active.operator_observers))
+
+
+def _observed_backward(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if torch.compiler.is_compiling() or not dispatch.is_observed():
+            return original(*args, **kwargs)
+        with ExitStack() as watches:
+            reports = [
+                watches.enter_context(observer.watch_backward(args, kwargs))
+                for observer in Active.observers
+            ]
+            gradients = original(*args, **kwargs)
+            for report in reports:
+                report(gradients)
+        return gradients
+
+    return run_backward
+
+
+def _watch(model: nn.Module) -> None:
+    kind = type(model)
+    if kind not in _watched:
+        with _lock, suppress(Exception):
+            if Active.observers:
+                _watched.add(kind)
+                watch_forward(kind, _patches, _run_module)
+
+
+def _watch_new_models() -> None:
+    """A model built during the trace shows itself when it is given a submodule or a weight."""
+
+    def on_registration(module: nn.Module, name: str, part: object) -> None:
+        _watch(module)
+
+    for register in (
+        module_hooks.register_module_module_registration_hook,
+        module_hooks.register_module_parameter_registration_hook,
+    ):
+        _patches.on_undo(register(on_registration).remove)
+
+
+def _force_eager() -> None:
+    """A compiled model hides its layers, and compiling under our wrapper would spoil its cache."""
+    with _lock, suppress(RuntimeError):
+        if Active.observers and not _eager_stance:
+            _patches.on_undo(_restore_stance)
+            _eager_stance.append(torch.compiler.set_stance("force_eager"))
+
+
+def _restore_stance() -> None:
+    while _eager_stance:
+        _eager_stance[-1].__exit__(None, None, None)
+        _eager_stance.pop()
+
+
+def _eager_compile(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def compile_later(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        _force_eager()
+        return original(*args, **kwargs)
+
+    return compile_later

@@ -1,0 +1,181 @@
+"""What can be learned about a module without running any of it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracemodel.capture import torch_private
+from tracemodel.log.forms import shorten
+from tracemodel.log.rows import Role, Site
+
+_SETTING_TYPES = (bool, int, float, str, type(None), torch.dtype)
+_INFINITY_WORDS = frozenset({"inf", "-inf", "Inf", "-Inf", "masked_fill", "masked_fill_"})
+_FUSING_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+class ParameterNames:
+    """Names positional arguments as a function's signature does."""
+
+    def __init__(self, names: list[str], rest: str = "args") -> None:
+        self._names = names
+        self._rest = rest
+
+    @classmethod
+    def of(cls, function: Callable[..., Any] | None) -> ParameterNames:
+        try:
+            parameters = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            return cls([])
+        names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        rest = next((one.name for one in parameters if one.kind is one.VAR_POSITIONAL), "args")
+        return cls(names, rest)
+
+    def covering(self, count: int) -> list[str]:
+        """At least `count` names."""
+        extra = count - len(self._names)
+        if extra <= 0:
+            return self._names
+        return self._names + [f"{self._rest}.{position}" for position in range(extra)]
+
+
+def forward_parameters(module: nn.Module) -> ParameterNames:
+    forward = getattr(module, "forward", None)
+    if isinstance(forward, torch.ScriptMethod):
+        arguments = forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        return ParameterNames([argument.name for argument in arguments])
+    return ParameterNames.of(forward)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := torch_private.wrapped_module(module)) is not None:
+        module = inner
+    return module
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `model.named_modules()`, but as if the compile and parallel wrappers were not there."""
+    seen: set[int] = set()
+    waiting = [("", model)]
+    while waiting:
+        path, module = waiting.pop()
+        if id(module := unwrapped(module)) in seen:
+            continue
+        seen.add(id(module))
+        yield path, module
+        children = [pair for pair in torch_private.own_children(module) if pair[1] is not None]
+        waiting += [(joined(path, name), child) for name, child in reversed(children)]
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", type(module).__name__))
+    # A lazy module turns into this class during its first call.
+    return str((getattr(type(module), "cls_to_become", None) or type(module)).__name__)
+
+
+def site_of(module: nn.Module, model: str, path: str) -> Site:
+    kind = type(module)
+    return Site(
+        "module",
+        model,
+        path,
+        type_name(module),
+        qualified_name=f"{kind.__module__}.{kind.__qualname__}",
+        attributes=_settings(module),
+        has_submodules=bool(torch_private.own_children(module)),
+        writes_infinity=_writes_infinity(module),
+    )
+
+
+def has_uncalled_holders(module: nn.Module) -> bool:
+    """Whether some of its weights sit in submodules that never get a call of their own."""
+    return any(_is_holder(module, child) for _, child in torch_private.own_children(module))
+
+
+def weights_of(module: nn.Module, *, holders: bool) -> list[tuple[Role, str, Tensor]]:
+    """Its own parameters and buffers, and with `holders` those of submodules never called."""
+    weights = [
+        (role, name, tensor)
+        for role, items in (
+            (Role.PARAMETER, torch_private.own_parameters(module)),
+            (Role.BUFFER, torch_private.own_buffers(module)),
+        )
+        for name, tensor in items
+        if tensor is not None
+    ]
+    for prefix, child in torch_private.own_children(module) if holders else ():
+        if _is_holder(module, child):
+            inner = weights_of(child, holders=True)
+            weights += [(role, f"{prefix}.{name}", tensor) for role, name, tensor in inner]
+    return weights
+
+
+def may_fuse(module: nn.Module) -> bool:
+    """Whether it may run as one kernel or as TorchScript, which a function mode would prevent."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return True
+    attends = isinstance(module, nn.MultiheadAttention) and module.batch_first
+    if not (attends or isinstance(module, _FUSING_LAYERS)) or module.training:
+        return False
+    if isinstance(module, nn.TransformerEncoder):
+        # It looks at its first layer's weights alone.
+        return len(module.layers) > 0 and may_fuse(module.layers[0])
+    return not (torch.is_grad_enabled() and any(one.requires_grad for one in module.parameters()))
+
+
+def _is_holder(parent: nn.Module, child: nn.Module | None) -> bool:
+    return child is not None and (
+        isinstance(child, nn.ParameterList | nn.ParameterDict)
+        or isinstance(parent, torch.jit.ScriptModule)
+        or type(parent) is nn.MultiheadAttention
+    )
+
+
+def _settings(module: nn.Module) -> dict[str, str]:
+    def is_setting(item: object) -> bool:
+        parts = item if type(item) is tuple and len(item) <= 8 else (item,)
+        return all(type(part) in _SETTING_TYPES for part in parts)
+
+    return {
+        name: shorten(repr(item), 200)
+        for name, item in list(vars(module).items())
+        if not name.startswith("_") and name != "training" and is_setting(item)
+    }
+
+
+def _writes_infinity(module: nn.Module) -> bool:
+    """Looks at `forward` and at the functions and methods that it names."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return any(word in getattr(module, "code", "") for word in ("inf", "masked_fill"))
+    forward = type(module).forward
+    forward = inspect.unwrap(forward) if isinstance(forward, FunctionType) else None
+    if not isinstance(forward, FunctionType):
+        return False
+    named = [
+        source.get(name)
+        for name in forward.__code__.co_names
+        for source in (forward.__globals__, vars(type(module)), vars(module))
+    ]
+    helpers = [item.__code__ for item in named if type(item) is FunctionType]
+    return any(map(_is_infinity, named)) or any(map(_spells_infinity, [forward.__code__, *helpers]))
+
+
+def _spells_infinity(code: CodeType) -> bool:
+    return any(map(_is_infinity, (*code.co_names, *code.co_consts)))
+
+
+def _is_infinity(item: object) -> bool:
+    if type(item) is float:
+        return math.isinf(item)
+    return type(item) is str and item in _INFINITY_WORDS

@@ -1,0 +1,202 @@
+"""Which model a module belongs to, and its path there. No module is kept alive for this."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+
+from torch import nn
+
+from tracemodel.capture import modules, torch_private
+from tracemodel.capture.surroundings import Variables, frames_from, self_of
+from tracemodel.log.rows import NONE, Site
+
+
+@dataclass(eq=False)
+class Model:
+    name: str
+    reference: weakref.ref[nn.Module]
+    sites: list[Site] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Tally:
+    calls: int = 0
+
+
+@dataclass(eq=False)
+class Member:
+    """A module as a part of one model. The recorder fills in the rest at its first call."""
+
+    model: Model
+    path: str
+    tally: Tally
+    """Shared by all the models that the module is a part of."""
+    site: int = NONE
+    selected: bool = False
+    has_holders: bool = False
+    parameter_names: modules.ParameterNames | None = None
+    operators: dict[object, tuple[int, Tally]] = field(default_factory=dict)
+    """The site and the count of each operator that its own code ran."""
+
+
+@dataclass(eq=False)
+class _Known:
+    reference: weakref.ref[nn.Module]
+    is_wrapper: bool
+    tally: Tally = field(default_factory=Tally)
+    memberships: dict[Model, Member] = field(default_factory=dict)
+    as_model: Model | None = None
+    as_outermost: Member | None = None
+    searched: bool = False
+    """Whether we have checked that it was not added to a named model during the trace."""
+
+
+class Naming:
+    def __init__(self, named: Sequence[nn.Module], variables: Variables) -> None:
+        self._variables = variables
+        self._known: dict[int, _Known] = {}
+        self._models: list[Model] = []
+        self._passing: dict[tuple[object, ...], Member] = {}
+        self._bound_at_start = {
+            id(modules.unwrapped(module)) for _, module in variables.modules().values()
+        }
+        self._named = [self._model_of(modules.unwrapped(module)) for module in named]
+
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return self._knowledge(module).is_wrapper
+
+    def find(self, module: nn.Module, parent: Member | None, caller: FrameType) -> Member | None:
+        """The module's place, given the running module. `None` if it is not to be traced."""
+        known = self._knowledge(module)
+        if parent is not None and (member := known.memberships.get(parent.model)):
+            return member
+        if self._named:
+            return self._within_named(known)
+        if parent is not None:
+            return self._unregistered(module, known, parent, caller)
+        if known.as_outermost is None:
+            known.as_outermost = self._outermost(module, known, caller)
+        return known.as_outermost
+
+    def finish(self) -> None:
+        """Name the models that got their variable only after they ran."""
+        names = self._variable_names()
+        for model in self._models:
+            name = names.get(id(model.reference()))
+            if name is not None and name != model.name:
+                for site in model.sites:
+                    site.model = name
+
+    def _knowledge(self, module: nn.Module) -> _Known:
+        known = self._known.get(id(module))
+        if known is None or known.reference() is not module:
+            is_wrapper = torch_private.wrapped_module(module) is not None
+            known = self._known[id(module)] = _Known(weakref.ref(module), is_wrapper)
+        return known
+
+    def _within_named(self, known: _Known) -> Member | None:
+        if not (known.memberships or known.searched):
+            known.searched = True
+            for model in self._named:
+                self._register(model)
+        own = known.memberships.get(known.as_model) if known.as_model else None
+        return own or next(iter(known.memberships.values()), None)
+
+    def _outermost(self, module: nn.Module, known: _Known, caller: FrameType) -> Member:
+        """`generate()` calls T5's encoder with no module running, yet it is the model's."""
+        variables = {id(root): root for root in self._variable_roots()}
+        place = (type(module), caller.f_code, caller.f_lasti)
+        if id(module) not in variables and place in self._passing:
+            return self._passing[place]
+        owner = _running_owner(module, caller)
+        if owner is None:
+            owner = self._variable_owner(module, variables)
+        member = self._membership(module if owner is None else owner, module)
+        if owner is None and id(module) not in variables and _is_stateless(module):
+            # Like `nn.MSELoss()(output, target)` in a loop: a new object each time, but one layer.
+            self._passing[place] = member
+        return member
+
+    def _variable_owner(
+        self, module: nn.Module, variables: dict[int, nn.Module]
+    ) -> nn.Module | None:
+        others = [root for root in variables.values() if root is not module]
+        if id(module) in variables and id(module) in self._bound_at_start:
+            # A name given before the trace is meant, unless it is left over from a loop over
+            # the layers of a model that this trace has already met.
+            others = [root for root in others if self._knowledge(root).as_model is not None]
+        sizes = [
+            (len(parts), root)
+            for root in others
+            if id(module) in (parts := {id(part) for _, part in modules.named_modules(root)})
+        ]
+        return min(sizes, key=lambda pair: pair[0])[1] if sizes else None
+
+    def _unregistered(
+        self, module: nn.Module, known: _Known, parent: Member, caller: FrameType
+    ) -> Member:
+        """A module called by a model that did not have it when we last looked."""
+        place = (type(module), parent, caller.f_code, caller.f_lasti)
+        if place in self._passing and _is_stateless(module):
+            return self._passing[place]
+        if known.as_outermost is not None:
+            return known.as_outermost
+        self._register(parent.model)
+        if member := known.memberships.get(parent.model):
+            return member
+        if not _is_stateless(module):
+            known.as_outermost = self._outermost(module, known, caller)
+            return known.as_outermost
+        path = modules.joined(parent.path, f"<{modules.type_name(module)}>")
+        return self._passing.setdefault(place, Member(parent.model, path, Tally()))
+
+    def _membership(self, owner: nn.Module, module: nn.Module) -> Member:
+        model, known = self._model_of(owner), self._knowledge(module)
+        if model not in known.memberships:
+            self._register(model)
+        return known.memberships[model]
+
+    def _model_of(self, root: nn.Module) -> Model:
+        known = self._knowledge(root)
+        if known.as_model is None:
+            name = self._variable_names().get(id(root), modules.type_name(root))
+            known.as_model = Model(name, known.reference)
+            self._models.append(known.as_model)
+            self._register(known.as_model)
+        return known.as_model
+
+    def _register(self, model: Model) -> None:
+        root = model.reference()
+        for path, module in () if root is None else modules.named_modules(root):
+            known = self._knowledge(module)
+            if model not in known.memberships:
+                known.memberships[model] = Member(model, path, known.tally)
+
+    def _variable_roots(self) -> list[nn.Module]:
+        return [modules.unwrapped(module) for _, module in self._variables.modules().values()]
+
+    def _variable_names(self) -> dict[int, str]:
+        """By the `id` of the model. A wrapper lends its name to a model that has none."""
+        variables = self._variables.modules()
+        lent = {
+            id(modules.unwrapped(module)): name for name, module in reversed(variables.values())
+        }
+        return lent | {identity: name for identity, (name, _) in variables.items()}
+
+
+def _running_owner(module: nn.Module, caller: FrameType) -> nn.Module | None:
+    """The outermost model that contains `module` and has a method running."""
+    for frame in reversed(list(frames_from(caller))):
+        owner = self_of(frame)
+        if owner is None or (owner := modules.unwrapped(owner)) is module:
+            continue
+        if any(part is module for _, part in modules.named_modules(owner)):
+            return owner
+    return None
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    return not (torch_private.own_children(module) or modules.weights_of(module, holders=False))

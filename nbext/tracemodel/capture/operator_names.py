@@ -1,0 +1,133 @@
+"""What an operator is called, which ones are noise, and what they write to."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType, FunctionType
+from typing import Any
+
+from torch.overrides import resolve_name
+
+from tracemodel.capture import torch_private
+from tracemodel.capture.modules import ParameterNames
+
+_TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_NOISE_PREFIXES = ("is_", "_is_", "has_", "_has_", "_set_", "_get_", "q_", "register_", "_assert")
+_NOISE = frozenset(
+    """
+    size dim ndimension numel nelement stride storage_offset element_size data_ptr const_data_ptr
+    get_device dim_order dense_dim sparse_dim _nnz qscheme storage untyped_storage storage_type
+    _typed_storage item tolist numpy equal allclose result_type can_cast promote_types device
+    backward grad retain_grad requires_grad_ share_memory_ record_stream _sync _clear_non_serializable_cached_data
+    __len__ __bool__ __int__ __float__ __complex__ __index__ __hash__ __repr__ __format__ __dir__
+    __iter__ __contains__ __array__ __array_wrap__ __dlpack__ __dlpack_device__ __reduce_ex__
+    __deepcopy__ __setstate__ __set__ __delete__ _parse_to _fused_sdp_choice
+    """.split()  # noqa: SIM905
+)
+_SYNTAX = {
+    **{name: f"__{name}__" for name in ("add", "sub", "mul", "matmul", "neg", "lt", "le", "gt")},
+    **{f"{name}_": f"__i{name}__" for name in ("add", "sub", "mul")},
+    "ge": "__ge__", "ne": "__ne__", "eq": "__eq__", "remainder": "__mod__",
+    "div": "__truediv__", "div_": "__itruediv__",
+}
+_SYNTAX_OPCODES = frozenset(
+    code
+    for name, code in dis.opmap.items()
+    if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP"))
+)
+_SENDERS = frozenset({"send", "isend"})
+_RECEIVING_PARAMETERS = ("gather_list", "output", "output_tensor", "output_tensor_list")
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    function: Callable[..., Any]
+    type: str
+    qualified_name: str
+    parameter_names: ParameterNames
+    as_syntax: Operator | None = None
+    """The same under the name it has when written as `a * b`."""
+
+    @property
+    def is_collective(self) -> bool:
+        return self.qualified_name.startswith("torch.distributed.")
+
+    @property
+    def is_uninitialized(self) -> bool:
+        return self.type.removeprefix("new_").startswith("empty")
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
+        """The operator's result: what it returned, or else the argument that it wrote to."""
+        if not self.is_collective:
+            writes = self.type == "setitem" or self.type.endswith("_")
+            return args[0] if output is None and writes and args else output
+        if self.type in _SENDERS:
+            return None
+        named = dict(zip(self.parameter_names.covering(len(args)), args, strict=False)) | kwargs
+        receivers = (named[name] for name in _RECEIVING_PARAMETERS if name in named)
+        return next(receivers, next(iter(named.values()), None))
+
+
+_operators: dict[object, Operator | None] = {}
+
+
+def operator_for(function: Callable[..., Any], caller: FrameType) -> Operator | None:
+    """`None` for what is no computation, such as `.shape` and `.dim()`."""
+    try:
+        operator = _operators[function]
+    except KeyError:
+        operator = _operators[function] = _describe(function)
+    except TypeError:
+        return None
+    if operator is not None and operator.as_syntax is not None:
+        is_syntax = caller.f_code.co_code[caller.f_lasti] in _SYNTAX_OPCODES
+        return operator.as_syntax if is_syntax else operator
+    return operator
+
+
+def _describe(function: Callable[..., Any]) -> Operator | None:
+    if (registered := torch_private.registered_operator(function)) is not None:
+        name, parameters = registered
+        if name.startswith("profiler."):
+            return None
+        names = ParameterNames(parameters)
+        return Operator(function, name.partition(".")[2], f"torch.ops.{name}", names)
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":
+        name = getattr(getattr(function, "__self__", None), "__name__", "")
+        if name not in _TENSOR_PROPERTIES:
+            return None
+        return Operator(function, name, f"torch.Tensor.{name}", ParameterNames(["input"]))
+    if name in _NOISE or name.startswith(_NOISE_PREFIXES):
+        return None
+    qualified, names = _qualified_name(function, name), _parameter_names(function, name)
+    kind = name.strip("_") if name.startswith("__") else name
+    is_method = qualified.startswith("torch.Tensor.") and name in _SYNTAX
+    syntax = Operator(function, kind, f"torch.Tensor.{_SYNTAX[name]}", names) if is_method else None
+    return Operator(function, kind, qualified, names, syntax)
+
+
+def _qualified_name(function: Callable[..., Any], name: str) -> str:
+    module = getattr(function, "__module__", None) or "torch"
+    if module.startswith("torch.distributed."):
+        return f"torch.distributed.{name}"
+    known = resolve_name(function)
+    if known is None:
+        return f"{module}.{name}"
+    # The table has one entry for all the aliases of a function: `torch.spmm` for `torch.mm`.
+    prefix, _, alias = known.rpartition(".")
+    return known if alias.startswith("__") or name.endswith(alias) else f"{prefix}.{name}"
+
+
+def _parameter_names(function: Callable[..., Any], name: str) -> ParameterNames:
+    """Built-in functions have no signature, but torch has a stand-in for most that does."""
+    from torch.overrides import get_testing_overrides
+
+    has_signature = isinstance(function, FunctionType) and not name.startswith("__")
+    names = ParameterNames.of(function if has_signature else get_testing_overrides().get(function))
+    first, *rest = names.covering(1)
+    if first in ("self", "args.0") and not has_signature:
+        return ParameterNames(["input", *rest])
+    return names

@@ -1,0 +1,304 @@
+"""Follows the calls of one trace, and keeps its own faults away from the user's code."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from tracemodel.capture import dispatch, evidence, torch_private
+from tracemodel.capture.direct_forward import running_forwards
+from tracemodel.capture.gradients import GradientRecorder
+from tracemodel.capture.guard import Guard
+from tracemodel.capture.invocation import Invocation, Listener, OpenCall
+from tracemodel.capture.naming import Member, Naming
+from tracemodel.capture.options import Options
+from tracemodel.capture.selection import Selection
+from tracemodel.capture.surroundings import Variables
+from tracemodel.capture.writer import CallWriter
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, BadWeight, CallFlag, Failure
+
+
+class Recorder:
+    def __init__(
+        self, log: Log, options: Options, models: Sequence[nn.Module], variables: Variables
+    ) -> None:
+        self.wants_operators = options.ops
+        self.listeners: list[Listener] = []
+        self.on_non_finite: Callable[[], Exception | None] | None = None
+        """Asked whenever NaN or Inf was seen. What it returns is raised in the user's code."""
+        self._log = log
+        self._options = options
+        self._guard = Guard(log)
+        self._naming = Naming(models, variables)
+        self._selection = Selection(log, options)
+        self._writer = CallWriter(log, options)
+        self._values = self._writer.values
+        self._gradients = (
+            GradientRecorder(log, self._values, self._guard) if options.grads else None
+        )
+        if self._gradients is not None:
+            self.listeners.append(self._gradients)
+        self._outside = OpenCall()
+        """Stands for the code around the outermost calls; its step is that of the last one."""
+        self._inferred: dict[int, list[tuple[FrameType, OpenCall]]] = {}
+        self._older_forwards = {frame for frame, _ in running_forwards(sys._getframe())}
+        self._step_start = 0
+        self._weights_checked = 0
+        self._reported = 0
+
+    def enter(self, invocation: Invocation, caller: FrameType) -> None:
+        self._guard.run(self._enter, invocation, caller)
+        if self.on_non_finite is not None:
+            self._stop_if_non_finite(invocation)
+
+    def leave(self, invocation: Invocation, output: object) -> None:
+        self._guard.run(self._leave, invocation, output)
+        if self.on_non_finite is not None:
+            self._stop_if_non_finite(invocation)
+
+    def fail(self, invocation: Invocation, error: BaseException) -> None:
+        self._guard.run(self._fail, invocation, error)
+
+    @contextmanager
+    def watch_backward(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Iterator[Callable[[Any], None]]:
+        """Around one run of autograd's engine. Yields the function to give its result to."""
+        if self._gradients is None:
+            yield lambda gradients: None
+            return
+        faults = len(self._log.backward_faults)
+        with self._gradients.watch(arguments, keywords) as report:
+            yield report
+        is_faulty = len(self._log.backward_faults) > faults and not torch_private.in_backward()
+        if is_faulty and self.on_non_finite and (error := self._guard.run(self.on_non_finite)):
+            raise error
+
+    def finish(self, error: BaseException | None) -> None:
+        """`error` is what ended the trace. Calls still running on other threads stay as they are."""
+        with torch_private.without_function_modes():
+            if error is not None:
+                self._guard.run(self._note_escape, error)
+            for step in (
+                self._values.flush,
+                self._naming.finish,
+                self._inferred.clear,
+                self._older_forwards.clear,
+            ):
+                self._guard.run(step)
+        self._guard.close()
+
+    def _enter(self, invocation: Invocation, caller: FrameType) -> None:
+        around = self._around(invocation)
+        if around is self._outside and not torch_private.in_backward():
+            around = self._infer_forwards(caller)
+        call = invocation.calls[self] = _within(around)
+        if torch_private.in_backward():
+            # Activation checkpointing runs modules again: that is neither a step nor a failure.
+            call.skipped = True
+        elif invocation.is_operator:
+            self._enter_operator(invocation, call, around, caller)
+        else:
+            self._enter_module(invocation, call, around, caller)
+        for listener in self.listeners:
+            listener.entered(invocation, call)
+
+    def _around(self, invocation: Invocation) -> OpenCall:
+        parent = invocation.parent
+        return self._outside if parent is None else parent.calls.get(self, self._outside)
+
+    def _enter_module(
+        self, invocation: Invocation, call: OpenCall, around: OpenCall, caller: FrameType
+    ) -> None:
+        member = self._place(invocation.subject, call, around, caller)
+        if member is not None:
+            ordinal = member.tally.calls
+            member.tally.calls += 1
+            if member.selected and self._has_room(call):
+                self._writer.begin(invocation, call, member.site, ordinal, caller)
+
+    def _place(
+        self, module: nn.Module, call: OpenCall, around: OpenCall, caller: FrameType
+    ) -> Member | None:
+        """Work out where a module's call stands. `None` if it is not one of a traced model."""
+        if self._naming.is_wrapper(module):
+            call.member, call.is_wrapper = around.member, True
+            return None
+        member = call.member = self._naming.find(module, around.member, caller)
+        if member is None:
+            return None
+        if member.site == NONE:
+            self._selection.prepare(member, module)
+        call.outermost = around.is_inferred or not around.inside
+        if not around.inside:
+            call.inside = True
+            self._step_start = len(self._log.slots)
+            call.step = self._outside.step = member.tally.calls
+            call.skipped = not self._selection.takes_step(call.step)
+            if not call.skipped:
+                self._values.flush()
+                self._writer.keeper.begin_step(member)
+        return member
+
+    def _enter_operator(
+        self, invocation: Invocation, call: OpenCall, around: OpenCall, caller: FrameType
+    ) -> None:
+        member = call.member = around.member
+        if member is None:
+            # Outside every module, or else inside one that is not traced.
+            is_loose = around is self._outside or (around.is_wrapper and not around.inside)
+            call.outermost = is_loose
+            wanted = is_loose and not self._options.include
+            wanted = wanted and self._selection.takes_step(call.step)
+        else:
+            wanted = member.selected
+        if wanted and self._has_room(call):
+            site, tally = self._selection.operator_site(invocation.subject, member)
+            tally.calls += 1
+            self._writer.begin(invocation, call, site, tally.calls - 1, caller)
+
+    def _infer_forwards(self, caller: FrameType) -> OpenCall:
+        """Open a call for each `forward` that was called directly and that we did not see begin."""
+        running = [one for one in running_forwards(caller) if one[0] not in self._older_forwards]
+        thread = threading.get_ident()
+        known, chain, around = self._inferred.pop(thread, []), [], self._outside
+        for depth, (frame, module) in enumerate(running):
+            is_known = depth < len(known) and known[depth][0] is frame
+            around = known[depth][1] if is_known else self._open_inferred(module, frame, around)
+            chain.append((frame, around))
+        if chain:
+            self._inferred[thread] = chain
+        return around
+
+    def _open_inferred(self, module: nn.Module, frame: FrameType, around: OpenCall) -> OpenCall:
+        call, caller = _within(around), frame.f_back or frame
+        self._enter_module(Invocation(module, (), {}, None), call, around, caller)
+        call.outermost, call.anchor, call.weights = False, (0, NONE), ()
+        call.is_inferred = True
+        if call.row != NONE:
+            self._writer.add_flag(call.row, CallFlag.INFERRED)
+        return call
+
+    def _has_room(self, call: OpenCall) -> bool:
+        if call.skipped:
+            return False
+        if len(self._log.calls) < self._options.max_calls:
+            return True
+        self._log.notify(
+            f"Recording stopped at max_calls={self._options.max_calls:,}, and the code ran on. "
+            "Raise max_calls, or record less with steps, include or exclude."
+        )
+        return False
+
+    def _leave(self, invocation: Invocation, output: object) -> None:
+        call = invocation.calls.get(self)
+        if call is None:
+            return
+        if call.row != NONE:
+            self._writer.end(invocation, call, output)
+        self._close(invocation, call, output)
+
+    def _fail(self, invocation: Invocation, error: BaseException) -> None:
+        call = invocation.calls.get(self)
+        if call is None:
+            return
+        failure = _inherited(call, error, skip=1)
+        if call.row != NONE:
+            failure = self._account_of(error, failure, call.anchor[1], call.row)
+            self._log.failures[call.row] = failure
+        if failure is not None:
+            around = self._around(invocation)
+            around.raised = id(error), failure
+            if around.is_inferred:
+                self._outside.raised = around.raised
+            if not (around.inside or invocation.is_operator):
+                self._note_crash(failure)
+        self._close(invocation, call, None)
+
+    def _account_of(
+        self, error: BaseException, inherited: Failure | None, stack: int, row: int
+    ) -> Failure:
+        if inherited is None:
+            return self._writer.failure(error, stack, row)
+        return replace(inherited, type=type(error).__name__, message=evidence.message_of(error))
+
+    def _note_escape(self, error: BaseException) -> None:
+        inherited = _inherited(self._outside, error, skip=0)
+        frames = {id(entry.tb_frame): entry for entry in evidence.entries_of(error)}
+        crossed = [
+            (call.row, frames[id(frame)])
+            for chain in self._inferred.values()
+            for frame, call in chain
+            if id(frame) in frames and call.row != NONE
+        ]
+        failure = self._account_of(error, inherited, NONE, crossed[-1][0] if crossed else NONE)
+        for row in (*(row for row, _ in crossed), NONE):
+            self._log.failures[row] = failure
+        self._note_crash(failure)
+
+    def _note_crash(self, failure: Failure) -> None:
+        if not failure.interrupt and failure.origin not in (NONE, *self._log.crashes[-1:]):
+            self._log.crashes.append(failure.origin)
+
+    def _close(self, invocation: Invocation, call: OpenCall, output: object) -> None:
+        for listener in self.listeners:
+            listener.left(invocation, call, output)
+        if call.outermost:
+            self._values.flush()
+            self._check_weights(call)
+
+    def _check_weights(self, call: OpenCall) -> None:
+        """Read the weights only once there is a NaN to explain, but before they are updated."""
+        if self._values.nan_seen == self._weights_checked or call.member is None:
+            return
+        model, span = call.member.model.reference(), (self._step_start, len(self._log.slots))
+        for path, role, tensor in () if model is None else evidence.bad_weights_of(model):
+            value = self._values.read(tensor, None)
+            self._log.bad_weights.append(BadWeight(*span, call.member.site, path, role, value))
+        self._values.flush()
+        self._weights_checked = self._values.nan_seen
+
+    def _stop_if_non_finite(self, invocation: Invocation) -> None:
+        if error := self._guard.run(self._ask_about_non_finite, invocation):
+            raise error
+
+    def _ask_about_non_finite(self, invocation: Invocation) -> Exception | None:
+        self._values.flush()
+        if self._values.non_finite_seen == self._reported or self.on_non_finite is None:
+            return None
+        self._check_weights(invocation.calls.get(self, self._outside))
+        self._reported = self._values.non_finite_seen
+        return self.on_non_finite()
+
+
+def _within(around: OpenCall) -> OpenCall:
+    return OpenCall(
+        inside=around.inside,
+        step=around.step,
+        skipped=around.skipped,
+        nearest=around.nearest,
+        anchor=around.anchor,
+        tape=around.tape,
+    )
+
+
+def _inherited(call: OpenCall, error: BaseException, *, skip: int) -> Failure | None:
+    """The account of `error`, or of what caused it, from the child of `call` that it left."""
+    if call.raised is None:
+        return None
+    identity, failure = call.raised
+    for cause in evidence.causes_of(error):
+        # An `id` alone proves nothing: a caught exception's address is soon used again.
+        if id(cause) == identity and dispatch.passed_through_call(
+            cause, skip=skip * (cause is error)
+        ):
+            return failure
+    return None

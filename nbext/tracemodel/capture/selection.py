@@ -1,0 +1,60 @@
+"""Gives modules and operators their sites, and decides which of them are recorded."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from tracemodel.capture import modules
+from tracemodel.capture.naming import Member, Tally
+from tracemodel.capture.operator_names import Operator
+from tracemodel.capture.options import Options
+from tracemodel.capture.threads import unobserved
+from tracemodel.log.log import Log
+from tracemodel.log.rows import Site
+
+
+class Selection:
+    def __init__(self, log: Log, options: Options) -> None:
+        self._log = log
+        self._options = options
+        self._loose_operators: dict[object, tuple[int, Tally]] = {}
+
+    def prepare(self, member: Member, module: nn.Module) -> None:
+        """Fill in what is the same for every call of the module."""
+        site = modules.site_of(module, member.model.name, member.path)
+        names = site.path, modules.joined(site.model, site.path), site.type
+        member.selected = self._options.matches(*names) and self._passes_filter(module)
+        member.has_holders = modules.has_uncalled_holders(module)
+        member.parameter_names = modules.forward_parameters(module)
+        member.site = self._add(site, member)
+
+    def operator_site(self, operator: Operator, member: Member | None) -> tuple[int, Tally]:
+        """`member` is the module whose own code runs the operator."""
+        sites = self._loose_operators if member is None else member.operators
+        if operator not in sites:
+            model, path = ("", "") if member is None else (member.model.name, member.path)
+            site = Site("op", model, path, operator.type, operator.qualified_name)
+            sites[operator] = self._add(site, member), Tally()
+        return sites[operator]
+
+    def takes_step(self, step: int) -> bool:
+        return self._options.steps is None or step in self._options.steps
+
+    def _add(self, site: Site, member: Member | None) -> int:
+        if member is not None:
+            member.model.sites.append(site)
+        self._log.sites.append(site)
+        return len(self._log.sites) - 1
+
+    def _passes_filter(self, module: nn.Module) -> bool:
+        if self._options.filter is None:
+            return True
+        try:
+            with unobserved():
+                return bool(self._options.filter(module))
+        except Exception as error:
+            self._log.notify(
+                f"The filter raised {type(error).__name__}: {error}. "
+                "The modules for which it raised were recorded."
+            )
+            return True

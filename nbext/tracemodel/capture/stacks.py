@@ -1,0 +1,114 @@
+"""Records call stacks. Each distinct stack is stored once, and no source is read."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from enum import Enum, auto
+from types import CodeType, FrameType, TracebackType
+
+import torch
+
+from tracemodel.capture import torch_private
+from tracemodel.capture.surroundings import running_shell
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE
+from tracemodel.log.source import Frame, modified_at
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HIDDEN = (
+    _OURS,
+    *(
+        os.path.join(os.path.dirname(torch.__file__), *file.split("/"))
+        for file in torch_private.DISPATCH_FILES
+    ),
+)
+_SHELL = re.compile(r"[\\/](IPython|ipykernel)[\\/]")
+_COMPILED_NOTICE = (
+    "Compiled code ran eagerly so that its layers could be seen. "
+    "Its results can differ by rounding from those of the compiled kernels."
+)
+
+
+class _Treatment(Enum):
+    SHOW = auto()
+    HIDE = auto()
+    END = auto()
+    """IPython's own frames, and everything outside them."""
+
+
+def is_hidden(file: str) -> bool:
+    """Whether frames of this file only pass a call on."""
+    return file.startswith(_HIDDEN) or bool(_SHELL.search(file))
+
+
+class StackRecorder:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        # Hashing a code object is slow, so they go by `id`, and are held to keep that unique.
+        self._codes: dict[int, tuple[_Treatment, CodeType]] = {}
+        self._stacks: dict[tuple[int, int, int], int] = {}
+        self._rows: dict[tuple[int, int], int] = {}
+        self._lines: dict[tuple[str, int, str], int] = {}
+        self._files: dict[str, tuple[str, int | None]] = {}
+
+    def record(self, frame: FrameType | None, anchor: tuple[int, int]) -> int:
+        """The stack from `frame` outward. `anchor` is the `id` and stack of a frame further out."""
+        anchor_frame, stack = anchor
+        shown = []
+        while frame is not None and id(frame) != anchor_frame:
+            treatment = self._treatment(frame.f_code)
+            if treatment is _Treatment.END:
+                break
+            if treatment is _Treatment.SHOW:
+                shown.append(frame)
+            frame = frame.f_back
+        if frame is None or id(frame) != anchor_frame:
+            stack = NONE
+        for frame in reversed(shown):
+            key = stack, id(frame.f_code), frame.f_lasti
+            known = self._stacks.get(key)
+            if known is None:
+                known = self._stacks[key] = self._extend(stack, frame.f_code, frame.f_lineno)
+            stack = known
+        return stack
+
+    def record_traceback(self, entries: Iterable[TracebackType], stack: int) -> int:
+        """`stack` extended by the frames of a traceback, which come outermost first."""
+        for entry in entries:
+            if self._treatment(entry.tb_frame.f_code) is _Treatment.SHOW:
+                stack = self._extend(stack, entry.tb_frame.f_code, entry.tb_lineno)
+        return stack
+
+    def _treatment(self, code: CodeType) -> _Treatment:
+        known = self._codes.get(id(code))
+        if known is None:
+            known = self._codes[id(code)] = self._classify(code), code
+        return known[0]
+
+    def _classify(self, code: CodeType) -> _Treatment:
+        file = code.co_filename
+        if torch_private.is_compiled_entry(file, code.co_name):
+            self._log.notify(_COMPILED_NOTICE)
+        if _SHELL.search(file):
+            return _Treatment.END if code.co_name == "run_code" else _Treatment.HIDE
+        return _Treatment.HIDE if is_hidden(file) else _Treatment.SHOW
+
+    def _extend(self, stack: int, code: CodeType, number: int | None) -> int:
+        key = code.co_filename, number or 0, code.co_name
+        if key not in self._lines:
+            label, stamp = self._file(code.co_filename)
+            self._log.lines.append(Frame(label, key[1], key[2], _origin=(key[0], stamp)))
+            self._lines[key] = len(self._log.lines) - 1
+        row = stack, self._lines[key]
+        if row not in self._rows:
+            self._rows[row] = self._log.stacks.append(*row)
+        return self._rows[row]
+
+    def _file(self, file: str) -> tuple[str, int | None]:
+        if file not in self._files:
+            compiler = getattr(running_shell(), "compile", None)
+            cell = compiler.format_code_name(file) if compiler is not None else None
+            self._files[file] = (" ".join(cell) if cell else file), modified_at(file)
+        return self._files[file]

@@ -1,0 +1,179 @@
+"""Statistics that agree with float64, at close to the cost of reading the tensor once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tracemodel.capture.elements import Content, chunks_of
+from tracemodel.log.packing import copy_to_host, join
+from tracemodel.log.rows import Summary
+
+_ROW = 1024
+"""Squares are summed in rows this long: one long float32 sum would lose too many digits."""
+_SMALLEST, _LARGEST = 1e-12, 1e15
+"""Between these magnitudes, the squares that matter neither vanish nor overflow in float32."""
+_LEAST_VARIANCE = 1 / 32
+"""Below this share of the mean square, taking away the squared mean cancels too many digits."""
+
+
+class _Moments(NamedTuple):
+    """Statistics of some elements, in a form that can be merged without overflow."""
+
+    finite: int = 0
+    mean: float = 0.0
+    deviation: float = 0.0
+    """Without Bessel's correction."""
+    least: float = math.inf
+    greatest: float = -math.inf
+    zeros: int = 0
+    nan: int = 0
+    inf: int = 0
+    negative_inf: int = 0
+
+
+def summarize(content: Content) -> Summary:
+    """Call under `torch_private.hidden`. A dtype without arithmetic gets an empty summary."""
+    try:
+        parts = _numeric_parts(content)
+        chunks = (chunk for part in parts for chunk in chunks_of(part))
+        implicit_zeros = (content.signature.numel or 0) - sum(map(torch.numel, parts))
+        summary = _summary([*map(_moments, chunks), _constant(implicit_zeros, 0.0)])
+    except (RuntimeError, TypeError):
+        return Summary()
+    if any(part.is_complex() for part in parts):
+        return summary._replace(mean=math.nan, std=math.nan, min=math.nan, max=math.nan)
+    return summary
+
+
+def summarize_small(buffers: Sequence[bytes], dtype: torch.dtype) -> list[Summary]:
+    """Summaries of many real tensors of one size at once, which spreads the cost of each call."""
+    flat = torch.frombuffer(bytearray().join(buffers), dtype=dtype)
+    rows = flat.to(torch.float64).numpy().reshape(len(buffers), -1)
+    size = rows.shape[1]
+    with np.errstate(all="ignore"):
+        least, greatest, mean = rows.min(1), rows.max(1), rows.sum(1) / size
+        zeros = (rows == 0).sum(1)
+        centred = rows - mean[:, None]
+        squares = np.einsum("ij,ij->i", centred, centred)
+        std, norm = np.sqrt(squares / (size - 1)), np.sqrt(squares + size * mean * mean)
+        magnitude = np.maximum(-least, greatest)
+        usual = (magnitude > 1e-100) & (magnitude < 1e100) & (least < greatest)
+    table = zip(*(one.tolist() for one in (mean, std, least, greatest, norm, zeros)), strict=True)
+    return [
+        Summary._make((*cells, 0, 0, 0)) if is_usual else _summary([_careful_moments(rows[row])])
+        for row, (cells, is_usual) in enumerate(zip(table, usual.tolist(), strict=True))
+    ]
+
+
+def _numeric_parts(content: Content) -> list[Tensor]:
+    if content.signature.layout == "quantized":
+        parts = {name: copy_to_host(part) for name, part in content.parts.items()}
+        return [join(parts, content.signature).dequantize()]
+    return [content.parts["data"]] if "data" in content.parts else list(content.parts.values())
+
+
+def _moments(chunk: Tensor) -> _Moments:
+    if chunk.is_complex():
+        return _complex_moments(chunk.to(torch.complex128, copy=True).numpy())
+    if chunk.dtype not in (torch.float32, torch.float64):
+        chunk = chunk.to(torch.float32 if chunk.itemsize <= 2 else torch.float64)
+    least, greatest = map(float, torch.aminmax(chunk))
+    # NaN fails every comparison, so finite extremes prove that all elements are finite.
+    if least == greatest and math.isfinite(least):
+        return _constant(len(chunk), least)
+    if _SMALLEST < max(-least, greatest) < _LARGEST and (quick := _quick(chunk, least, greatest)):
+        return quick
+    return _careful_moments(chunk.to(torch.float64, copy=True).numpy())
+
+
+def _quick(chunk: Tensor, least: float, greatest: float) -> _Moments | None:
+    size = len(chunk)
+    mean, mean_square = float(chunk.sum()) / size, _sum_of_squares(chunk) / size
+    variance = mean_square - mean * mean
+    if variance < mean_square * _LEAST_VARIANCE:
+        return None
+    zeros = size - int(torch.count_nonzero(chunk)) if least <= 0 <= greatest else 0
+    return _Moments(size, mean, math.sqrt(variance), least, greatest, zeros)
+
+
+def _sum_of_squares(chunk: Tensor) -> float:
+    rest = len(chunk) % _ROW
+    rows = (chunk[:-rest] if rest else chunk).view(-1, _ROW)
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    total = float(torch.linalg.vector_norm(norms, dtype=torch.float64)) ** 2
+    return total + float(torch.linalg.vector_norm(chunk[-rest:])) ** 2 if rest else total
+
+
+def _careful_moments(elements: NDArray[np.float64]) -> _Moments:
+    finite = elements[np.isfinite(elements)]
+    moments = _finite_moments(finite)
+    if len(finite) == len(elements):
+        return moments
+    nan = int(np.isnan(elements).sum())
+    negative_inf = int(np.isneginf(elements).sum())
+    return moments._replace(
+        nan=nan, inf=len(elements) - len(finite) - nan, negative_inf=negative_inf
+    )
+
+
+def _finite_moments(finite: NDArray[np.float64]) -> _Moments:
+    if not len(finite):
+        return _Moments()
+    least, greatest = float(finite.min()), float(finite.max())
+    if least == greatest:
+        return _constant(len(finite), least)
+    # A power of two scales exactly, and keeps the squares in range.
+    scale = math.ldexp(0.5, math.frexp(max(-least, greatest))[1])
+    with np.errstate(all="ignore"):
+        scaled = finite / scale
+        mean, deviation = float(scaled.mean()) * scale, float(scaled.std()) * scale
+    return _Moments(len(finite), mean, deviation, least, greatest, int((finite == 0).sum()))
+
+
+def _complex_moments(elements: NDArray[np.complex128]) -> _Moments:
+    with np.errstate(all="ignore"):
+        return _careful_moments(np.where(np.isnan(elements), np.nan, np.abs(elements)))
+
+
+def _constant(size: int, element: float) -> _Moments:
+    if size == 0:
+        return _Moments()
+    return _Moments(size, element, 0.0, element, element, 0 if element else size)
+
+
+def _merge(first: _Moments, second: _Moments) -> _Moments:
+    if second == _Moments():
+        return first
+    finite = first.finite + second.finite
+    one, other = first.finite / max(finite, 1), second.finite / max(finite, 1)
+    half_gap = second.mean / 2 - first.mean / 2
+    deviation = math.hypot(
+        first.deviation * math.sqrt(one),
+        second.deviation * math.sqrt(other),
+        half_gap * (2 * math.sqrt(one * other)),
+    )
+    return _Moments(
+        finite,
+        first.mean + half_gap * other + half_gap * other,
+        deviation,
+        min(first.least, second.least),
+        max(first.greatest, second.greatest),
+        *(count + more for count, more in zip(first[5:], second[5:], strict=True)),
+    )
+
+
+def _summary(pieces: Iterable[_Moments]) -> Summary:
+    finite, mean, deviation, least, greatest, *counts = reduce(_merge, pieces)
+    if finite == 0:
+        return Summary._make((math.nan, math.nan, math.nan, math.nan, 0.0, *counts))
+    std = deviation * math.sqrt(finite / (finite - 1)) if finite > 1 else math.nan
+    norm = math.hypot(mean, deviation) * math.sqrt(finite)
+    return Summary._make((mean, std, least, greatest, norm, *counts))

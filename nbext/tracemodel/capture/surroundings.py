@@ -1,0 +1,67 @@
+"""The variables around a trace: the notebook's, and those of the code that started it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch import nn
+
+ItemT = TypeVar("ItemT")
+
+
+def running_shell() -> Any:
+    """IPython's shell, if there is one. IPython is never imported for this."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_shell() if get_shell else None
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def self_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method the frame runs."""
+    code = frame.f_code
+    if not code.co_argcount or code.co_varnames[0] != "self":
+        return None
+    owner = frame.f_locals.get("self")
+    return owner if issubclass(type(owner), nn.Module) else None
+
+
+def instances_in(namespace: Mapping[str, Any], kind: type[ItemT]) -> dict[str, ItemT]:
+    # `isinstance` would ask a lazy proxy for its `__class__`, and so make it load.
+    return {name: item for name, item in list(namespace.items()) if issubclass(type(item), kind)}
+
+
+def attributes_of(item: object) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+class Variables:
+    def __init__(self, frame: FrameType | None) -> None:
+        """`frame` runs the code that started the trace."""
+        self._frame = frame
+
+    def namespaces(self) -> list[Mapping[str, Any]]:
+        shell, frame = running_shell(), self._frame
+        notebook = [] if shell is None else [shell.user_ns]
+        return notebook if frame is None else [frame.f_locals, *notebook, frame.f_globals]
+
+    def modules(self) -> dict[int, tuple[str, nn.Module]]:
+        """The modules that variables hold, by `id`, each with the first name it was given."""
+        found: dict[int, tuple[str, nn.Module]] = {}
+        for namespace in self.namespaces():
+            for name, module in instances_in(namespace, nn.Module).items():
+                # IPython's `_` and `_7` hold whatever a cell displayed.
+                if name != "self" and not name.strip("_").isdigit() and name.strip("_"):
+                    found.setdefault(id(module), (name, module))
+        return found

@@ -1,0 +1,184 @@
+"""Every private name of torch that tracemodel uses. A test pins each one's behaviour."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_C: Any = torch._C
+_functorch: Any = _C._functorch
+
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+"""The function that `backward()` and `autograd.grad` both end in, however they were imported."""
+
+without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+is_transformed: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = _C._current_autograd_node
+
+_WRAPPERS = {
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": (
+        "_fsdp_wrapped_module"
+    ),
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
+        "_checkpoint_wrapped_module"
+    ),
+}
+
+DISPATCH_FILES = (
+    "nn/modules/module.py",
+    "overrides.py",
+    "_tensor.py",
+    "_ops.py",
+    "_jit_internal.py",
+    "_compile.py",
+    "_dynamo/",
+    "_library/",
+    "utils/_contextlib.py",
+    "utils/_device.py",
+    "amp/autocast_mode.py",
+    "autograd/function.py",
+    "distributed/c10d_logger.py",
+)
+"""Within torch, the files whose frames only pass a call on."""
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Compute where no mode, transform, autocast or autograd can see or alter it.
+
+    Selective checkpointing, for one, counts the operators it sees, and gives wrong gradients if
+    ours are among them.
+    """
+    with (
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        _C._DisableFuncTorch(),
+        _C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_custom_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running, as in reentrant checkpointing."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def node_number(node: Any) -> int:
+    """What `next_node_number` was when the autograd node was made."""
+    return int(node._sequence_nr())
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether the node is that of an `autograd.Function` written in Python."""
+    return isinstance(node, _C._FunctionBase)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_in_place_on_view(node: Any) -> bool:
+    """Whether this node stands for a write to a view; its first edge leads to the old base."""
+    return type(node).__name__ == "CopySlices"
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The tensor behind `vmap` and `torch.func.grad`, with the batch axes first."""
+    axes = []
+    while is_transformed(tensor):
+        if _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)  # type: ignore[no-untyped-call]
+        if _functorch.is_batchedtensor(tensor):
+            axes.append(_functorch.maybe_get_bdim(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    tensor = tensor.detach()
+    for placed, axis in enumerate(reversed(axes)):
+        tensor = tensor.movedim(axis + placed, placed)
+    return tensor
+
+
+def overrides_dispatch(tensor: Tensor) -> bool:
+    """Whether a subclass defines its own operators, so that its memory may mean anything."""
+    return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def local_shard(tensor: Tensor) -> Tensor | None:
+    """This rank's part of a DTensor, without the autograd node that `to_local` makes."""
+    shard: Tensor | None = vars(tensor).get("_local_tensor")
+    return shard
+
+
+def jagged_rows(tensor: Any) -> list[Tensor]:
+    """`unbind()` for the jagged layout, whose own goes through the dispatch that we turn off."""
+    values, axis = tensor._values.detach(), tensor._ragged_idx - 1
+    starts = tensor._offsets
+    lengths = starts.diff() if tensor._lengths is None else tensor._lengths
+    spans = zip(starts.tolist(), lengths.tolist(), strict=False)
+    return [values.narrow(axis, start, length) for start, length in spans]
+
+
+def own_parameters(module: nn.Module) -> Any:
+    """Read without `getattr`, which runs a parametrization and so can change the module."""
+    return module._parameters.items()
+
+
+def own_buffers(module: nn.Module) -> Any:
+    return module._buffers.items()
+
+
+def own_children(module: nn.Module) -> Any:
+    return module._modules.items()
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The model inside one of torch's wrappers, which adds nothing to it but a path prefix."""
+    for kind in type(module).__mro__:
+        if (name := _WRAPPERS.get(f"{kind.__module__}.{kind.__name__}")) is not None:
+            return module._modules.get(name)
+    return None
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiled_entry(file: str, function: str) -> bool:
+    """Whether a frame is the one through which compiled code is called."""
+    return function in ("compile_wrapper", "_fn") and file.endswith("eval_frame.py")
+
+
+def function_modes() -> list[Any]:
+    """This thread's function modes, outermost first."""
+    return [_C._get_function_stack_at(level) for level in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def registered_operator(function: Any) -> tuple[str, list[str]] | None:
+    """For something from `torch.ops`: its `namespace.name`, and its parameter names if known."""
+    if isinstance(function, torch._ops.OpOverload):
+        names = [argument.name for argument in function._schema.arguments]
+        return str(function.overloadpacket), names
+    return (str(function), []) if isinstance(function, torch._ops.OpOverloadPacket) else None

@@ -1,0 +1,179 @@
+"""Turns live tensors into rows of `log.values`, and offers them to the keeper."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tracemodel.capture import elements, torch_private
+from tracemodel.capture.keeping import Keeper, Place
+from tracemodel.capture.summaries import summarize, summarize_small
+from tracemodel.log.log import Log
+from tracemodel.log.packing import copy_to_host
+from tracemodel.log.rows import NONE, Signature, Summary
+
+_SMALL = 4096
+"""Up to this many elements, a tensor is copied as bytes and summarized later with others."""
+_MOST_WAITING = 512
+_LARGEST_STAGED = 32 << 20
+"""Up to this many bytes, one contiguous host copy serves the hash, the summary and the keeper."""
+_REMEMBERED = 1 << 16
+_BATCHED_DTYPES = frozenset(
+    {torch.float32, torch.float16, torch.bfloat16, torch.float64}
+    | {torch.int64, torch.int32, torch.uint8, torch.bool}
+)
+_UNKNOWN = Summary()
+
+
+class ValueRecorder:
+    """Call it with function modes off, and from one thread at a time.
+
+    Tensors are told apart by a hash of their content, since no counter of torch's sees every
+    write. So a tensor that is an output and then several inputs is summarized and copied once.
+    """
+
+    def __init__(self, log: Log, keeper: Keeper) -> None:
+        self.non_finite_seen = 0
+        """Counts the sightings of NaN or Inf, up to the last `flush`."""
+        self.nan_seen = 0
+        """The same without those of `-inf` alone, which is usually a mask."""
+        self._log = log
+        self._keeper = keeper
+        self._signatures: dict[tuple[object, ...], int] = {}
+        self._recent: dict[tuple[int, int], int] = {}
+        self._unread: dict[tuple[int, str], int] = {}
+        self._non_finite: dict[int, bool] = {}
+        self._unsummarized: list[tuple[int, int, int, bytes, torch.dtype]] = []
+        self._sightings: list[tuple[int, bytes, Place | None]] = []
+
+    def read(self, tensor: Tensor, place: Place | None) -> int:
+        """The value of the tensor as it is now. Without a `place` it is not kept."""
+        try:
+            if place is not None and not self._keeper.wants(place):
+                place = None
+            if elements.is_ordinary(tensor) and _is_small(tensor):
+                return self._read_small(tensor, place)
+            with torch_private.hidden():
+                return self._read_any(elements.unwrap(tensor), place)
+        except elements.Unreadable as reason:
+            return self.describe(tensor, str(reason))
+        except Exception as error:
+            return self.describe(tensor, f"Reading it failed: {type(error).__name__}: {error}")
+
+    def describe(self, tensor: Tensor, why_unread: str) -> int:
+        """A value with only the tensor's shape, dtype and device."""
+        key = self._signature(tensor), why_unread
+        value = self._unread.get(key)
+        if value is None:
+            note = self._log.names.add(why_unread)
+            value = self._unread[key] = self._log.values.append(key[0], 0, note, *_UNKNOWN)
+        return value
+
+    def flush(self) -> None:
+        """Finish the small tensors that are waiting."""
+        if self._unsummarized:
+            self._summarize_waiting()
+        sightings, self._sightings = self._sightings, []
+        for value, data, place in sightings:
+            self._count(value)
+            if place is not None:
+                self._keeper.offer(value, data, place, owned=True)
+
+    def _read_small(self, tensor: Tensor, place: Place | None) -> int:
+        data = bytes(elements.memory_of(tensor))
+        key = self._ordinary_signature(tensor), elements.fingerprint_bytes(data)
+        value = self._recent.get(key)
+        if value is None:
+            value = self._log.values.append(*key, NONE, *_UNKNOWN)
+            self._unsummarized.append((value, *key, data, tensor.dtype))
+            self._remember(key, value)
+        self._sightings.append((value, data, place))
+        if len(self._sightings) >= _MOST_WAITING:
+            self.flush()
+        return value
+
+    def _read_any(self, tensor: Tensor, place: Place | None) -> int:
+        content, owned = _staged(elements.content_of(tensor))
+        key = self._log.signatures.add(content.signature), elements.fingerprint_content(content)
+        value = self._recent.get(key)
+        if value is None:
+            summary = summarize(content)
+            value = self._log.values.append(*key, NONE, *summary)
+            self._note_non_finite(value, summary)
+            self._remember(key, value)
+        self._count(value)
+        if place is not None:
+            self._keep(value, content, place, owned)
+        return value
+
+    def _keep(self, value: int, content: elements.Content, place: Place, owned: bool) -> None:
+        try:
+            self._keeper.offer(value, content.parts, place, owned=owned)
+        except (MemoryError, RuntimeError) as error:
+            self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
+
+    def _summarize_waiting(self) -> None:
+        batches = defaultdict(list)
+        for waiting in self._unsummarized:
+            batches[len(waiting[3]), waiting[4]].append(waiting)
+        with torch_private.hidden():
+            for (_, dtype), batch in batches.items():
+                summaries = summarize_small([waiting[3] for waiting in batch], dtype)
+                for (value, signature, fingerprint, _, _), one in zip(
+                    batch, summaries, strict=True
+                ):
+                    self._log.values.replace(value, signature, fingerprint, NONE, *one)
+                    self._note_non_finite(value, one)
+        self._unsummarized = []
+
+    def _note_non_finite(self, value: int, summary: Summary) -> None:
+        if summary.nan > 0 or summary.inf > 0:
+            self._non_finite[value] = summary.nan > 0 or summary.inf > summary.negative_inf
+
+    def _count(self, value: int) -> None:
+        if value in self._non_finite:
+            self.non_finite_seen += 1
+            self.nan_seen += self._non_finite[value]
+
+    def _remember(self, key: tuple[int, int], value: int) -> None:
+        if len(self._recent) >= _REMEMBERED:
+            self._recent.clear()
+        self._recent[key] = value
+
+    def _signature(self, tensor: Tensor) -> int:
+        if elements.is_ordinary(tensor):
+            return self._ordinary_signature(tensor)
+        try:
+            with torch_private.hidden():
+                signature = elements.signature_of(elements.unwrap(tensor))
+        except Exception:
+            signature = Signature(None, "", "", None)
+        return self._log.signatures.add(signature)
+
+    def _ordinary_signature(self, tensor: Tensor) -> int:
+        key = tensor.shape, tensor.dtype, tensor.device
+        signature = self._signatures.get(key)
+        if signature is None:
+            signature = self._log.signatures.add(elements.signature_of(tensor))
+            self._signatures[key] = signature
+        return signature
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return (
+        0 < tensor.numel() <= _SMALL
+        and tensor.dtype in _BATCHED_DTYPES
+        and elements.is_in_host_order(tensor)
+    )
+
+
+def _staged(content: elements.Content) -> tuple[elements.Content, bool]:
+    """The content in host order if that is cheap, and whether it is then a copy of our own."""
+    parts = content.parts
+    in_order = all(map(elements.is_in_host_order, parts.values()))
+    if in_order or sum(part.nbytes for part in parts.values()) > _LARGEST_STAGED:
+        return content, False
+    return replace(content, parts={name: copy_to_host(part) for name, part in parts.items()}), True
