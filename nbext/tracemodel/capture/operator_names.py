@@ -29,8 +29,12 @@ _NOISE = frozenset(
 _SYNTAX = {
     **{name: f"__{name}__" for name in ("add", "sub", "mul", "matmul", "neg", "lt", "le", "gt")},
     **{f"{name}_": f"__i{name}__" for name in ("add", "sub", "mul")},
-    "ge": "__ge__", "ne": "__ne__", "eq": "__eq__", "remainder": "__mod__",
-    "div": "__truediv__", "div_": "__itruediv__",
+    "ge": "__ge__",
+    "ne": "__ne__",
+    "eq": "__eq__",
+    "remainder": "__mod__",
+    "div": "__truediv__",
+    "div_": "__itruediv__",
 }
 _SYNTAX_OPCODES = frozenset(
     code
