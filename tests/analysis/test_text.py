@@ -91,6 +91,17 @@ def test_the_tree_around_a_failure():
     """)
 
 
+def test_steps_that_are_alike_fold():
+    sketch = Sketch()
+    for step in range(10):
+        sketch.call("", type="Model", step=step, nan=int(step > 4))
+    assert tree(sketch) == cleandoc("""
+        model (step 0)                Model  f32[2]
+        ⋯ model (steps 1–8, 8 alike)  Model          NaN or Inf
+        model (step 9)                Model  f32[2]  1 NaN
+    """)
+
+
 def test_steps_that_cannot_fold_keep_their_ends():
     sketch = Sketch()
     for step in range(1000):
@@ -134,7 +145,7 @@ def test_a_name_stays_on_its_line():
     assert tree(sketch) == r"model.two\nlines\x1b[2J  Block  f32[2]"
 
 
-@given(st.randoms(use_true_random=False), st.integers(1, 600))
+@given(st.randoms(use_true_random=True), st.integers(1, 600))
 def test_any_tree_shows_its_culprit_and_unpruned_every_call(random, size):
     sketch = Sketch()
     for call in range(size):

@@ -128,7 +128,7 @@ def test_combines_with_other_magics(kernel, cell):
 
 
 def test_capture_above_it_takes_the_outputs(kernel):
-    assert kernel.run("%%capture captured\n%%tracemodel run\nmodel(x);").outputs == []
+    assert kernel.run("%%capture captured\n%%tracemodel run\nout = model(x)").outputs == []
     assert kernel.value("len(run.calls), len(captured.outputs)") == (8, 2)
 
 
@@ -292,12 +292,12 @@ def test_reload_and_unload(kernel):
 @pytest.mark.parametrize(("ending", "error"), [("", None), ("\n1 / 0", "ZeroDivisionError")])
 def test_running_a_cell_fifty_times_leaves_memory_flat(kernel, ending, error):
     kernel.run(
-        "import ipywidgets\n"
+        "from tracemodel.notebook.widget import TraceWidget\n"
         "from tracemodel.log.store import TensorStore\n"
         "def alive():\n"
         "    gc.collect()\n"
         "    stores = [one for one in gc.get_objects() if type(one) is TensorStore]\n"
-        "    widgets = ipywidgets.widgets.widget._instances\n"
+        "    widgets = [one for one in gc.get_objects() if type(one) is TraceWidget]\n"
         "    return len(stores), sum(store.memory_bytes for store in stores), len(widgets)"
     )
     kernel.run("%%tracemodel other\nmodel(x);")

@@ -1,5 +1,6 @@
 """`%%tracemodel` in terminal IPython."""
 
+import re
 import subprocess
 import sys
 
@@ -13,9 +14,11 @@ model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU())
 await asyncio.sleep(0)
 model(torch.ones(4)).shape
 
+
 run
 %%tracemodel
 model(torch.ones(5))
+
 
 body = "await asyncio.sleep(0, 40) + 2"
 get_ipython().run_cell_magic("tracemodel", "--quiet", body)
@@ -27,7 +30,7 @@ def test_a_session_prints_text_trees_and_imports_no_widget_library():
     command = [sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner"]
     session = subprocess.run(command, input=SESSION, capture_output=True, text=True, check=True)
     screen = without_colours(session.stdout)
-    assert screen.count("└─ 1  ReLU") == 2
+    assert len(re.findall(r"└─ 1 +ReLU", screen)) == 2
     assert "Out[4]: torch.Size([3])" in screen
     assert "raised RuntimeError" in screen
     assert "-> 2 model(torch.ones(5))" in screen

@@ -47,13 +47,19 @@ class Captions:
         entry = line.entry
         if isinstance(entry, Gap):
             return Caption(f"… {count(entry.calls, 'more call')}")
+        with_step = line.depth == 0 and self._several_steps
         if isinstance(entry, Fold):
-            label = f"⋯ {_name(entry.label)} ({len(entry.members):,} alike)"
-            return Caption(label, _name(entry.type), marks="NaN or Inf" * entry.non_finite)
-        step = f" (step {entry.step})" if line.depth == 0 and self._several_steps else ""
+            return self._fold(entry, with_step)
+        step = f" (step {entry.step})" if with_step else ""
         marks = "  ".join(mark for mark in self._marks(entry, line.open) if mark)
         kind = "op" if entry.kind == "op" else _name(entry.type)
         return Caption(_name(entry.label) + step, kind, *self._output(entry.output), marks)
+
+    def _fold(self, fold: Fold, with_steps: bool) -> Caption:
+        first, last = (self._log.calls[int(call)].step for call in fold.members[[0, -1]])
+        steps = f"step {first}, " if first == last else f"steps {first}–{last}, "
+        label = f"⋯ {_name(fold.label)} ({steps if with_steps else ''}{len(fold.members):,} alike)"
+        return Caption(label, _name(fold.type), marks="NaN or Inf" if fold.non_finite else "")
 
     def _output(self, value: int) -> tuple[str, str]:
         if value == NONE:

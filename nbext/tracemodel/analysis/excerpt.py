@@ -149,8 +149,13 @@ def _entries(shown: _Shown) -> Iterator[tuple[Row | Fold | Gap, bool]]:
     rows, done = shown.rows, 0
     for position in shown.positions:
         if position > done:
-            yield Gap(len(rows.calls_in(done, position))), False
+            yield _gap(rows, done, position), False
         done = position + 1
         yield rows[position], done == len(rows)
     if done < len(rows):
-        yield Gap(len(rows.calls_in(done, len(rows)))), True
+        yield _gap(rows, done, len(rows)), True
+
+
+def _gap(rows: Rows, start: int, stop: int) -> Row | Fold | Gap:
+    """One row takes no more room than saying that it is missing."""
+    return rows[start] if stop == start + 1 else Gap(len(rows.calls_in(start, stop)))
