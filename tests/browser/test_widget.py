@@ -91,6 +91,17 @@ def test_filter_step_and_the_selected_trait(notebook):
     expect(widget.get_by_role("spinbutton", name="step")).to_have_value("1")
 
 
+def test_two_views_in_a_box_share_the_selection(notebook):
+    notebook.run("with tracemodel.trace() as run: Stack()(batch())")
+    views = notebook.run("import ipywidgets; ipywidgets.HBox([run.widget()] * 2)")
+    left, right = (views.locator(".tracemodel").nth(position) for position in (0, 1))
+    for label in ("norm", "layers.7", "head"):
+        line(left, label).first.click()
+    expect(selected_name(right)).to_have_text("Stack.head")
+    expect(notebook.run("run.calls[run.widget().selected]")).to_contain_text("Stack.head")
+    assert right.bounding_box()["width"] > 400
+
+
 def test_keyboard(notebook):
     widget = notebook.widget(THREE_STEPS)
     tree = widget.get_by_role("tree")
@@ -191,6 +202,24 @@ def test_hover_is_exact_for_unusual_tensors(notebook, expression, text):
     expect(hover(panel, 0.9, 0.5)).to_have_text(text)
 
 
+def test_a_slow_kernel_is_said_and_then_answers(notebook, tmp_path):
+    widget, gate = notebook.widget(THREE_STEPS), tmp_path / "gate"
+    notebook.run(
+        "import os, time\n"
+        "def held(answer=run.widget()._service.tree, **given):\n"
+        f"    while not os.path.exists({str(gate)!r}): time.sleep(0.05)\n"
+        "    return answer(**given)\n"
+        "run.widget()._service.tree = held"
+    )
+    line(widget, "mlp").click()
+    try:
+        expect(widget.locator(".tm-kernel")).to_contain_text("Waiting for the kernel")
+    finally:
+        gate.touch()
+    expect(line(widget, "up")).to_be_visible()
+    expect(widget.locator(".tm-kernel")).to_be_hidden()
+
+
 def test_a_closed_trace_is_said_in_place(notebook):
     widget = notebook.widget(THREE_STEPS)
     notebook.run("run.close()")
@@ -204,7 +233,7 @@ def test_opens_on_a_culprit_among_32_layers_with_its_stack(notebook):
     )
     expect(widget.locator(".tm-verdict")).to_contain_text(re.compile(r"NaN.*layers\.17\.mlp"))
     culprit = widget.get_by_role("treeitem", selected=True)
-    expect(culprit).to_contain_text("born here")
+    expect(culprit).to_contain_text("cause")
     expect(culprit).to_be_in_viewport()
     expect(selected_name(widget)).to_have_text("model.layers.17.mlp")
     expect(widget.get_by_role("spinbutton", name="step")).to_have_value("1")

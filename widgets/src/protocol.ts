@@ -35,6 +35,7 @@ export interface Answer {
 
 export interface Screen {
   verdict: string;
+  tone: "healthy" | "troubled" | "neutral";
   findings: Finding[];
   moreFindings: number;
   notices: string[];
@@ -46,7 +47,6 @@ export interface Screen {
 }
 
 export interface Finding {
-  kind: "exception" | "nonfinite" | "nonfinite_grad";
   call: number | null;
   message: string;
 }

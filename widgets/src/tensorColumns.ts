@@ -41,4 +41,4 @@ export const CALL_COLUMNS = [
   words("device"),
 ];
 
-export const TRACE_COLUMNS = [words("path"), words("type"), statistic("step"), ...CALL_COLUMNS];
+export const TRACE_COLUMNS = [words("path"), statistic("step"), ...CALL_COLUMNS, words("type")];

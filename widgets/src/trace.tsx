@@ -32,6 +32,7 @@ function show(model: AnyModel<State>, el: HTMLElement): () => void {
       </Shell>,
       el,
     );
+  el.classList.add("tracemodel-host");
   draw();
   model.on("change:selected", draw);
   return () => {

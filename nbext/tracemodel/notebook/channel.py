@@ -35,9 +35,18 @@ class RequestError(TracemodelError):
 class RequestWidget(anywidget.AnyWidget):
     """A widget whose data stays in the kernel. The other half is `widgets/src/channel.ts`."""
 
+    _own_layout: Any = None
+
     def __init__(self, **traits: Any) -> None:
         super().__init__(**traits)
+        self._own_layout = None if "layout" in traits else self.layout
         self.on_msg(self._receive)
+
+    def close(self) -> None:
+        super().close()
+        # The layout is a widget too, which ipywidgets would keep for ever.
+        if self._own_layout is not None:
+            self._own_layout.close()
 
     def _handlers(self) -> Mapping[str, Handler]:
         raise NotImplementedError

@@ -19,7 +19,7 @@ def drawable(tensor: Tensor) -> tuple[Tensor, str]:
     if tensor.is_quantized:
         return tensor.dequantize(), "The values are shown dequantized."
     if tensor.layout != torch.strided:
-        return _fully_sparse(tensor.to_sparse_coo().coalesce()), ""
+        return _fully_sparse(tensor.to_sparse(layout=torch.sparse_coo).coalesce()), ""
     return tensor, "Colours and histogram show the modulus." if tensor.is_complex() else ""
 
 

@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from tracemodel.analysis import captions
 from tracemodel.analysis.outline import Outline
-from tracemodel.analysis.wording import byte_size, count
 from tracemodel.log.forms import shorten
 from tracemodel.log.rows import NONE
 from tracemodel.notebook import charts, variables
@@ -25,17 +25,18 @@ if TYPE_CHECKING:
     from tracemodel._trace import Trace
 
 PAGE_ROWS = 50
-_MOST_FINDINGS = 20
+_MOST_FINDINGS = 10
 _FIRST_SCREEN_BYTES = 80_000
+_CLOSED = "Note: The trace was closed, so only the summaries of its tensors are left."
 
 
 class TraceService:
-    """It keeps only caches and transfers, so any number of views can share it."""
+    """It keeps only caches, so any number of views can share it."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, downloads: Downloads) -> None:
         self._trace = trace
         self._log = trace._log
-        self._downloads = Downloads()
+        self._downloads = downloads
         self._tensors = TensorRequests(trace, self._downloads)
         self._columns = Columns(self._log)
         self._trees: dict[bool, Tree] = {}
@@ -142,8 +143,12 @@ class TraceService:
         tree = self._tree(prune)
         if not len(tree.outline):
             return self._place(View(0, prune), None)
-        call = max(tree.outline.culprit, 0)
-        view = View(self._log.calls[call].step, prune, open=tree.outline.opened())
+        ending = self._log.failures.get(NONE)
+        blamed = (tree.outline.culprit, NONE if ending is None else ending.origin)
+        call = next((call for call in blamed if call != NONE), None)
+        call = tree.first_root(None) if call is None else call
+        root = [call, *self._log.ancestors_of(call)][-1]
+        view = View(self._log.calls[call].step, prune, open=tree.outline.opened(root))
         return self._place(tree.revealing(view, call), call)
 
     def _first_requests(self, place: Json) -> list[tuple[str, Json]]:
@@ -163,22 +168,27 @@ class TraceService:
 
     def _heading(self) -> Json:
         log, steps, causes = self._log, self._columns.steps, self._trace._causes()
-        kept = log.store.memory_bytes + log.store.file_bytes
-        totals = [count(len(log.calls), "call"), count(len(steps), "step")]
-        closed = ["The trace was closed, so only the summaries of its tensors are left."]
+        # A crash comes last, and must not be lost among the rest.
+        told = [*causes[:-1][: _MOST_FINDINGS - 1], *causes[-1:]]
         return {
             "verdict": shorten(self._trace.verdict, LONGEST_TEXT),
+            "tone": self._tone(),
             "findings": [
                 {
-                    "kind": cause.kind,
                     "call": None if cause.call == NONE else cause.call,
                     "message": shorten(cause.message, LONGEST_TEXT),
                 }
-                for cause in causes[:_MOST_FINDINGS]
+                for cause in told
             ],
-            "moreFindings": max(len(causes) - _MOST_FINDINGS, 0),
-            "notices": [*log.notices, *(closed if log.store.closed else [])],
-            "totals": " · ".join([*totals, f"{byte_size(kept)} kept"]),
+            "moreFindings": len(causes) - len(told),
+            "notices": [*captions.notices(log), *([_CLOSED] if log.store.closed else [])],
+            "totals": captions.totals(log),
             "steps": {"first": int(steps[0]), "last": int(steps[-1])} if len(steps) else None,
             "hasGradients": bool(len(self._columns.gradients)),
         }
+
+    def _tone(self) -> str:
+        ending = self._log.failures.get(NONE)
+        if self._trace._causes() or (ending is not None and not ending.interrupt):
+            return "troubled"
+        return "healthy" if ending is None and len(self._log.calls) else "neutral"

@@ -65,7 +65,8 @@ def _kind(tensor: Tensor, values: Tensor) -> str:
 
 
 def _check(shape: Sequence[int], index: Sequence[int], rows: Span, columns: Span) -> None:
-    lengths = {None: 1, **dict(enumerate(shape))}
+    lengths: dict[int | None, int] = dict(enumerate(shape))
+    lengths[None] = 1
     fits = (
         len(index) == len(shape)
         and all(0 <= at < length for at, length in zip(index, shape, strict=True))
@@ -77,8 +78,8 @@ def _check(shape: Sequence[int], index: Sequence[int], rows: Span, columns: Span
 
 
 def _window(tensor: Tensor, index: Sequence[int], rows: Span, columns: Span) -> Tensor:
-    starts = {**dict(enumerate(index)), rows.axis: rows.start, columns.axis: columns.start}
-    offset = sum(starts[axis] * stride for axis, stride in enumerate(tensor.stride()))
+    starts = {span.axis: span.start for span in (rows, columns)}
+    offset = sum(starts.get(axis, at) * tensor.stride(axis) for axis, at in enumerate(index))
     return tensor.as_strided(
         [span.stop - span.start for span in (rows, columns)],
         [0 if span.axis is None else tensor.stride(span.axis) for span in (rows, columns)],

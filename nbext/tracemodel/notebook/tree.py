@@ -84,11 +84,6 @@ class Tree:
     def line_of(self, view: View, call: int) -> int | None:
         return self._top(view).line_of([call] if view.filter.strip() else self._way_to(call))
 
-    def opening(self, step: int) -> View:
-        roots = self._roots(step)
-        opened = self.outline.opened(int(roots[0])) if len(roots) else []
-        return View(step, self.outline.prune, open=opened)
-
     def revealing(self, view: View, call: int) -> View:
         """The least change to `view` that gives `call` a line."""
         view = self.at_step(view, self._log.calls[call].step)
@@ -108,7 +103,7 @@ class Tree:
             for calls in (view.open, view.unfolded)
         )
         if view.open and not opened:
-            opened = list(self.opening(step).open)
+            opened = self.outline.opened(self.first_root(step))
         return replace(view, step=step, open=opened, unfolded=unfolded)
 
     def counterpart(self, call: int, step: int) -> int | None:
@@ -124,8 +119,11 @@ class Tree:
             other = int(theirs[position])
         return other
 
-    def first_root(self, step: int) -> int | None:
-        return next(map(int, self._roots(step)), None)
+    def first_root(self, step: int | None) -> int:
+        """The first outermost call of a step or of all: a module's, unless there is none."""
+        roots = self._columns.roots if step is None else self._roots(step)
+        modules = np.array([site.kind == "module" for site in self._log.sites], bool)
+        return int(roots[modules[self._columns.calls["site"][roots]].argmax()])
 
     def _top(self, view: View) -> _Branch:
         if not view.filter.strip():

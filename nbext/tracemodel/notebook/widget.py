@@ -11,6 +11,7 @@ import traitlets
 
 from tracemodel.capture.threads import unobserved
 from tracemodel.notebook.channel import Handler, RequestError, RequestWidget, read_bundle
+from tracemodel.notebook.downloads import Downloads
 from tracemodel.notebook.lifetime import tie_to_running_cell
 from tracemodel.notebook.service import TraceService
 
@@ -35,6 +36,7 @@ class TraceWidget(RequestWidget):
     def __init__(self, trace: Trace, prune: bool = True) -> None:
         self._trace = weakref.ref(trace)
         self._prune = prune
+        self._downloads = Downloads()
         self._service: TraceService | None = None
         screen = self._hold(trace)
         selected = screen["place"]["selected"]
@@ -56,7 +58,7 @@ class TraceWidget(RequestWidget):
         return call
 
     def _hold(self, trace: Trace) -> dict[str, Any]:
-        self._service = self._service or TraceService(trace)
+        self._service = self._service or TraceService(trace, self._downloads)
         with unobserved():
             return self._service.first_screen(self._prune)
 
@@ -72,7 +74,7 @@ class TraceWidget(RequestWidget):
         trace = self._trace()
         if trace is None:
             raise RequestError("This trace is gone: its cell was run again or deleted.")
-        return TraceService(trace).handlers()
+        return TraceService(trace, self._downloads).handlers()
 
 
 _widgets: weakref.WeakKeyDictionary[Trace, dict[bool, TraceWidget]] = weakref.WeakKeyDictionary()

@@ -40,7 +40,9 @@ export function CallRow({ line }: { line: CallLine }) {
 function Mark({ line: { culprit, holdsCulprit, ending } }: { line: CallLine }) {
   if (culprit) {
     return (
-      <span class="tm-badge tm-culprit">{ending === "raised" ? "raised here" : "born here"}</span>
+      <span class="tm-badge tm-culprit">
+        {ending === "raised" ? "raised here" : "⚠\ufe0e cause"}
+      </span>
     );
   }
   if (ending === "raised") return <span class="tm-badge tm-bad">failed</span>;

@@ -105,7 +105,7 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
                 {bar(at, 0, "tm-lane")}
                 {point.nonFinite
                   ? bar(at, 0, "tm-bar-bad")
-                  : bar(at, topOf(Number(point.height)), "tm-bar")}
+                  : bar(at, topOf(Number(point.height)), withSpread ? "tm-bar" : "tm-bar-inner")}
                 {withSpread &&
                   !point.nonFinite &&
                   bar(at, topOf(Number(point.std)), "tm-bar-inner")}

@@ -85,7 +85,7 @@ export function Heatmap({ shape, slice, onChange, load }: Props) {
       </div>
       <div class="tm-readout">{tile && (spot ? tile.describe(spot) : tile.caption())}</div>
       <div class="tm-controls">
-        {colours && <Legend colours={colours} onLogarithmic={setLogarithmic} />}
+        {colours && !colours.empty && <Legend colours={colours} onLogarithmic={setLogarithmic} />}
         <span class="tm-actions">
           <button
             type="button"

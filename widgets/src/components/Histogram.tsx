@@ -1,5 +1,5 @@
 import { useState } from "preact/hooks";
-import { brief, counted } from "../format";
+import { brief, counted, exact } from "../format";
 import type { Distribution } from "../protocol";
 
 const WIDTH = 240;
@@ -15,7 +15,7 @@ export function Histogram({ distribution }: { distribution: Distribution }) {
   const edge = (bin: number) => low * (1 - bin / counts.length) + high * (bin / counts.length);
   const range = (bin: number) =>
     oneValueEach
-      ? `equal to ${brief(low + bin)}`
+      ? `equal to ${exact(low + bin)}`
       : `from ${brief(edge(bin))} to ${brief(edge(bin + 1))}`;
   return (
     <figure class="tm-histogram">

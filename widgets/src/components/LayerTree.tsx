@@ -8,7 +8,7 @@ import { TreeList } from "./TreeList";
 
 export function LayerTree({ navigation }: { navigation: Navigation }) {
   const { view, selected, jump } = navigation;
-  const scroller = useScroller(0, Math.max(0, jump.line - 7));
+  const scroller = useScroller({ firstRow: Math.max(0, jump.line - 7) });
   const rows = usePages("tree", { view }, scroller);
 
   function onVisit(line: Line, clicked: boolean) {

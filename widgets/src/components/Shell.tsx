@@ -19,10 +19,10 @@ export function Shell({ channel, children }: { channel: Channel; children: Compo
   return (
     // Without the attribute, JupyterLab would take the arrow keys and letters as its shortcuts.
     <div class="tracemodel" data-lm-suppress-shortcuts="true">
-      <ChannelContext.Provider value={channel}>{children}</ChannelContext.Provider>
       <div class={`tm-kernel tm-kernel-${state}`} role="status">
         {WORDS[state]}
       </div>
+      <ChannelContext.Provider value={channel}>{children}</ChannelContext.Provider>
     </div>
   );
 }

@@ -3,10 +3,15 @@ import { keyOf } from "../channel";
 import { classes, counted } from "../format";
 import { usePages } from "../hooks/usePages";
 import { ROW_HEIGHT, useScroller } from "../hooks/useScroller";
+import { useWidth } from "../hooks/useWidth";
 import type { Listing, Order, TensorRow } from "../protocol";
 import { CALL_COLUMNS, type Column, TRACE_COLUMNS } from "../tensorColumns";
 
 export const UNSORTED: Order = { sort: null, descending: false };
+
+/** In less room than this, a call's tensors take two lines each, so that no column is hidden. */
+const ONE_LINE_FROM = 900;
+const STACKED_HEIGHT = 42;
 
 interface Props {
   listing: Listing;
@@ -18,7 +23,10 @@ interface Props {
 }
 
 export function TensorTable({ listing, shown, onOrder, onMaterialize, onGoTo }: Props) {
-  const scroller = useScroller(ROW_HEIGHT);
+  const [frame, width] = useWidth<HTMLDivElement>();
+  const stacked = listing.call !== null && width < ONE_LINE_FROM;
+  const rowHeight = stacked ? STACKED_HEIGHT : ROW_HEIGHT;
+  const scroller = useScroller({ rowHeight, header: true });
   const rows = usePages("tensors", { listing }, scroller);
   const columns = listing.call === null ? TRACE_COLUMNS : CALL_COLUMNS;
   const { positions, before, after } = scroller.layout(rows.total);
@@ -50,16 +58,16 @@ export function TensorTable({ listing, shown, onOrder, onMaterialize, onGoTo }: 
     </td>
   );
 
-  if (rows.problem) return <p class="tm-problem">{rows.problem}</p>;
   return (
-    <>
+    <div class="tm-tensors" style={{ "--tm-row": `${rowHeight}px` }} ref={frame}>
+      {rows.problem && <p class="tm-problem">{rows.problem}</p>}
       <div class="tm-table" ref={scroller.ref} onScroll={scroller.onScroll}>
         <table
-          class={classes(rows.stale && "tm-stale")}
+          class={classes(rows.stale && "tm-stale", stacked && "tm-stacked")}
           aria-label={listing.call === null ? "All tensors" : "Tensors of the call"}
           aria-rowcount={rows.total + 1}
           aria-busy={rows.stale}
-          hidden={rows.total === 0}
+          hidden={rows.total === 0 || rows.problem !== undefined}
         >
           <thead>
             <tr>
@@ -74,7 +82,12 @@ export function TensorTable({ listing, shown, onOrder, onMaterialize, onGoTo }: 
               const row = rows.at(position);
               if (!row) return <tr key={`gap ${position}`} />;
               return (
-                <tr key={row.slot} aria-rowindex={position + 2} aria-current={row.slot === shown}>
+                <tr
+                  key={row.slot}
+                  class={classes(row.unread && "tm-unread")}
+                  aria-rowindex={position + 2}
+                  aria-current={row.slot === shown}
+                >
                   {columns.map((column) => cell(row, column))}
                   <td class="tm-pinned">
                     <MaterializeButton row={row} onClick={() => onMaterialize(row)} />
@@ -88,7 +101,7 @@ export function TensorTable({ listing, shown, onOrder, onMaterialize, onGoTo }: 
       {rows.ready && (listing.call === null || rows.total === 0) && (
         <p class="tm-count">{rows.total ? counted(rows.total, "tensor") : "No tensors."}</p>
       )}
-    </>
+    </div>
   );
 }
 

@@ -26,9 +26,11 @@ export function TraceApp({ screen, wanted, onSelect }: Props) {
   const { view, selected } = navigation;
   const listing = { call: null, text: view.filter, ...order };
 
-  useSharedSelection(wanted, selected, onSelect, (call) =>
-    call === null ? navigation.select(null) : navigation.reveal(call),
-  );
+  useSharedSelection(wanted, selected, onSelect, navigation.reveal);
+  const onTab = (next: Tab) => {
+    setTab(next);
+    if (next === "Layers" && !view.filter) navigation.reveal(selected);
+  };
   const goTo = (call: number) => {
     setTab("Layers");
     navigation.reveal(call);
@@ -40,7 +42,7 @@ export function TraceApp({ screen, wanted, onSelect }: Props) {
     <>
       <Verdict screen={screen} onGoTo={goTo} />
       <Charts screen={screen} step={view.step} selected={selected} onGoTo={goTo} />
-      <Toolbar screen={screen} navigation={navigation} listing={listing} tab={tab} onTab={setTab} />
+      <Toolbar screen={screen} navigation={navigation} listing={listing} tab={tab} onTab={onTab} />
       {navigation.problem && (
         <p class="tm-problem" role="alert">
           {navigation.problem}

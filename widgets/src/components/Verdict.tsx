@@ -9,8 +9,7 @@ interface Props {
 /** The verdict, then the other findings and the notices. */
 export function Verdict({ screen, onGoTo }: Props) {
   const { verdict, findings, moreFindings, notices } = screen;
-  const main = findings.find((finding) => verdict.startsWith(sentenceOf(finding)));
-  const others = findings.filter((finding) => finding !== main);
+  const [main, ...others] = findings;
   const sentence = (text: string, finding?: Finding) => (
     <>
       <span>{text}</span>
@@ -26,7 +25,7 @@ export function Verdict({ screen, onGoTo }: Props) {
     return lines && <div class="tm-detail">{lines}</div>;
   };
   return (
-    <header class={findings.length ? "tm-heading tm-troubled" : "tm-heading"}>
+    <header class={`tm-heading tm-${screen.tone}`}>
       <div class="tm-verdict">{sentence(verdict, main)}</div>
       {detail(main)}
       {others.length > 0 && (

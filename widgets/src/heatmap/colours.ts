@@ -6,14 +6,16 @@ export interface Colours {
   low: number;
   high: number;
   logarithmic: boolean;
+  /** No value is finite, so there is no scale to explain. */
+  empty: boolean;
   /** Evenly spaced colours from `low` to `high`, for the legend. */
   ramp: string[];
   of: (value: number) => RGBColor;
 }
 
 // The keys in pictures.css have the same two colours.
-const NAN = rgb("#ff00d4");
-const INF = rgb("#00d63c");
+const NAN = rgb("#e040c8");
+const INF = rgb("#2fc954");
 const LEVELS = 255;
 const OUTLIER_RATIO = 50;
 
@@ -42,6 +44,7 @@ export function coloursFor(values: Float64Array, wantsLogarithm: boolean | null)
     low,
     high,
     logarithmic,
+    empty: finite.length === 0,
     ramp: palette.filter((_, level) => level % 16 === 0 || level === LEVELS - 1).map(String),
     of(value) {
       if (!Number.isFinite(value)) return Number.isNaN(value) ? NAN : INF;

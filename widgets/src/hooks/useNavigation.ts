@@ -28,15 +28,20 @@ export function useNavigation(opening: Place) {
   const move = (ask: () => Promise<Place>) => {
     queue.current = queue.current
       .then(async () => {
-        const typed = state.view.filter;
+        const before = { ...state };
         const { view, selected, line } = await ask();
-        const filter = state.view.filter === typed ? view.filter : state.view.filter;
-        change({ view: { ...view, filter }, selected, ...(line !== null && { jump: { line } }) });
+        // What was typed or selected meanwhile is newer than the answer.
+        const { filter } = state.view.filter === before.view.filter ? view : state.view;
+        change({ view: { ...view, filter } });
+        if (state.selected !== before.selected) return;
+        change({ selected, jump: line === null ? state.jump : { line } });
       })
       .catch((error) => change({ problem: error instanceof KernelGone ? "" : problemOf(error) }));
   };
   const reveal = (call: number | null) => {
-    if (call !== null) move(() => channel.ask("reveal", { view: state.view, call }));
+    change({ selected: call });
+    if (call === null) return;
+    move(() => channel.ask("reveal", { view: state.view, call: state.selected ?? call }));
   };
   const toStep = (step: (current: number) => number) =>
     move(() => {

@@ -7,16 +7,17 @@ const MOST_VISIBLE_ROWS = 32;
 // Browsers cut off taller elements, so beyond this a pixel of scrolling moves the rows further.
 const TALLEST = 8_000_000;
 
-/** Which rows of a long list are in sight. `header` is the height of what sticks above them. */
-export function useScroller(header = 0, firstRow = 0) {
+/** Which rows of a long list are in sight. A header of one row may stick above them. */
+export function useScroller({ rowHeight = ROW_HEIGHT, header = false, firstRow = 0 }) {
   const ref = useRef<HTMLDivElement>(null);
   const length = useRef(0);
-  const [position, setPosition] = useState({ row: firstRow, pixels: firstRow * ROW_HEIGHT });
+  const [position, setPosition] = useState({ row: firstRow, pixels: firstRow * rowHeight });
 
-  const room = () => Math.max((ref.current?.clientHeight ?? 0) - header, ROW_HEIGHT);
+  const room = () =>
+    Math.max((ref.current?.clientHeight ?? 0) - (header ? rowHeight : 0), rowHeight);
   const rowsPerPixel = () => {
-    const full = length.current * ROW_HEIGHT;
-    return (full > TALLEST ? (full - room()) / (TALLEST - room()) : 1) / ROW_HEIGHT;
+    const full = length.current * rowHeight;
+    return (full > TALLEST ? (full - room()) / (TALLEST - room()) : 1) / rowHeight;
   };
   const onScroll = () => {
     const pixels = ref.current?.scrollTop ?? 0;
@@ -46,18 +47,18 @@ export function useScroller(header = 0, firstRow = 0) {
     /** The rows to draw of `total`, and the empty space before and after them. */
     layout(total: number) {
       length.current = total;
-      const height = Math.min(total * ROW_HEIGHT, TALLEST);
-      const top = position.pixels - (position.row - start) * ROW_HEIGHT;
+      const height = Math.min(total * rowHeight, TALLEST);
+      const top = position.pixels - (position.row - start) * rowHeight;
       const drawn = clamp(total - start, 0, stop - start);
-      const before = clamp(top, 0, height - drawn * ROW_HEIGHT);
+      const before = clamp(top, 0, height - drawn * rowHeight);
       const positions = Array.from({ length: drawn }, (_, n) => start + n);
-      return { positions, before, after: height - before - drawn * ROW_HEIGHT };
+      return { positions, before, after: height - before - drawn * rowHeight };
     },
     /** Scroll no further than it takes to show `row`; if `roomy`, put it in the middle. */
     bringIntoView(row: number, roomy = false) {
       if (!ref.current) return;
-      const [top, visible] = [ref.current.scrollTop * rowsPerPixel(), room() / ROW_HEIGHT];
-      if (top <= row && row + 1 <= top + visible) return;
+      const [top, visible] = [ref.current.scrollTop * rowsPerPixel(), room() / rowHeight];
+      if (top <= row && row + (roomy ? 3 : 1) <= top + visible) return;
       const nearest = row < top ? row : row + 1 - visible;
       ref.current.scrollTop = (roomy ? row - Math.floor(visible / 2) : nearest) / rowsPerPixel();
       onScroll();
