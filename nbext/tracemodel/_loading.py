@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracemodel._trace import Trace
 from tracemodel.capture.threads import unobserved
-from tracemodel.formats import saving
+from tracemodel.formats import native, saving
 from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.log import Log
 
@@ -53,4 +53,7 @@ def _only_log(logs: Mapping[int, Log], place: Path) -> Log:
             f"{place} holds {len(logs)} ranks. "
             f"Open one rank's folder, such as rank{min(logs, default=0)}."
         )
-    return logs[min(logs)]
+    log = logs[min(logs)]
+    for notice in logs.notices() if isinstance(logs, native.Ranks) else ():
+        log.notify(notice)
+    return log

@@ -1,0 +1,140 @@
+"""Checks that turn parsed JSON into values of a known type, or say where it is wrong."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tracemodel.log.errors import TraceFormatError
+
+Check: TypeAlias = Callable[[Any], Any]
+
+LARGEST_INTEGER = 2**63 - 1
+
+
+class Invalid(Exception):
+    """Content that breaks the format. `blaming` adds the file's name."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+        self.place = ""
+
+    def __str__(self) -> str:
+        return f"{self.place.lstrip('.')[:200]} {self.cause}".lstrip()
+
+
+@contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        raise TraceFormatError(f"{file} cannot be read: {error}.") from None
+    except FileNotFoundError:
+        raise TraceFormatError(f"{file} is missing: it was deleted or saved over.") from None
+    except OSError as error:
+        raise TraceFormatError(f"{file} cannot be read: {error.strerror or error}.") from error
+
+
+def parse(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise Invalid("its JSON is nested too deeply") from None
+    except ValueError as error:
+        raise Invalid(f"it is truncated, or is not JSON ({error})") from None
+
+
+def within_limit(size: int, limit: int, unit: str = "bytes") -> None:
+    if size > limit:
+        raise Invalid(f"it has {size:,} {unit}, past the limit of {limit:,}")
+
+
+def expected(what: str, found: object) -> Invalid:
+    return Invalid(f"should be {what}, not {reprlib.repr(found)}")
+
+
+def text(found: Any) -> str:
+    if not isinstance(found, str):
+        raise expected("a string", found)
+    return found
+
+
+def boolean(found: Any) -> bool:
+    if not isinstance(found, bool):
+        raise expected("true or false", found)
+    return found
+
+
+def integer(lowest: int = 0, highest: int = LARGEST_INTEGER) -> Check:
+    def check(found: Any) -> int:
+        if type(found) is not int or not lowest <= found <= highest:
+            raise expected(f"an integer from {lowest} to {highest}", found)
+        return found
+
+    return check
+
+
+def one_of(*choices: str) -> Check:
+    def check(found: Any) -> Any:
+        if found not in choices:
+            raise expected(" or ".join(map(repr, choices)), found)
+        return found
+
+    return check
+
+
+def nullable(inner: Check) -> Check:
+    return lambda found: None if found is None else inner(found)
+
+
+def array(item: Check) -> Check:
+    """Gives a tuple."""
+
+    def check(found: Any) -> tuple[Any, ...]:
+        if not isinstance(found, list):
+            raise expected("an array", found)
+        return tuple([_at(position, item, one) for position, one in enumerate(found)])
+
+    return check
+
+
+def pair(first: Check, second: Check) -> Check:
+    def check(found: Any) -> tuple[Any, Any]:
+        if not isinstance(found, list) or len(found) != 2:
+            raise expected("an array of two items", found)
+        return _at(0, first, found[0]), _at(1, second, found[1])
+
+    return check
+
+
+def mapping(item: Check) -> Check:
+    return lambda found: {key: _at(key, item, one) for key, one in _object(found).items()}
+
+
+def record(build: Callable[..., Any], /, **fields: Check) -> Check:
+    """Calls `build` with these fields. Others are ignored, so that later releases can add some."""
+
+    def check(found: Any) -> Any:
+        if missing := fields.keys() - _object(found).keys():
+            raise Invalid(f"lacks the field {min(missing)!r}")
+        return build(**{name: _at(name, inner, found[name]) for name, inner in fields.items()})
+
+    return check
+
+
+def _object(found: Any) -> dict[str, Any]:
+    if not isinstance(found, dict):
+        raise expected("an object", found)
+    return found
+
+
+def _at(key: int | str, check: Check, found: Any) -> Any:
+    try:
+        return check(found)
+    except Invalid as error:
+        error.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + error.place
+        raise

@@ -1,0 +1,184 @@
+"""Everything in a log that is not a numeric table or a tensor, as one JSON document."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tracemodel.formats.native import checks
+from tracemodel.formats.native.checks import (
+    Check,
+    Invalid,
+    array,
+    boolean,
+    integer,
+    nullable,
+    pair,
+    record,
+    text,
+)
+from tracemodel.log.forms import Form
+from tracemodel.log.log import Log
+from tracemodel.log.rows import (
+    NONE,
+    BackwardFault,
+    BadWeight,
+    Failure,
+    Role,
+    Sharding,
+    Signature,
+    Site,
+)
+from tracemodel.log.source import Frame
+
+LARGEST_FILE = 1 << 30
+DEEPEST_FORM = 64
+
+_SITE = {
+    "kind": checks.one_of("module", "op"),
+    **dict.fromkeys(("model", "path", "type", "qualified_name"), text),
+    "attributes": checks.mapping(text),
+    "has_submodules": boolean,
+    "writes_infinity": boolean,
+}
+_LINE = {"file": text, "line": integer(NONE), "function": text, "code": text}
+_SHARDING = {
+    **dict.fromkeys(("global_shape", "mesh_shape", "mesh_ranks"), array(integer())),
+    **dict.fromkeys(("mesh_names", "placements"), array(text)),
+}
+_SIGNATURE = {
+    "shape": nullable(array(nullable(integer()))),
+    **dict.fromkeys(("dtype", "device", "layout"), text),
+    "numel": nullable(integer()),
+    "sharding": nullable(record(Sharding, **_SHARDING)),
+}
+_FAILURE = ("type", "message", "stack", "origin", "operands", "interrupt")
+_BAD_WEIGHT = ("start", "end", "site", "path", "role", "value")
+_BACKWARD_FAULT = ("call", "outside", "node", "value", "position", "loss_scaling")
+_CLOSED = "The trace had been closed when it was saved. Save a trace before closing it."
+
+
+def events_of(log: Log) -> dict[str, Any]:
+    """The part that refers to the tables, and so is taken before them."""
+    return {
+        "crashes": log.crashes[:],
+        "failures": [
+            {"call": call, **_fields(failure, _FAILURE)}
+            for call, failure in log.failures.copy().items()
+        ],
+        "bad_weights": [_fields(weight, _BAD_WEIGHT) for weight in log.bad_weights],
+        "backward_faults": [_fields(fault, _BACKWARD_FAULT) for fault in log.backward_faults],
+        "notices": log.notices[:],
+        "why_missing": _CLOSED if log.store.closed else log.store.why_missing,
+    }
+
+
+def lists_of(log: Log) -> dict[str, Any]:
+    """The part that the tables refer to, and so is taken after them."""
+    return {
+        "sites": [_fields(site, _SITE) for site in log.sites],
+        "names": list(log.names),
+        "signatures": [_signature_fields(signature) for signature in log.signatures],
+        "forms": list(log.forms),
+        "lines": [_fields(line, _LINE) for line in log.lines],
+    }
+
+
+def fill_lists(log: Log, document: Any) -> dict[str, int]:
+    """Returns the length of each list."""
+    lists = record(
+        dict,
+        sites=array(record(Site, **_SITE)),
+        names=array(text),
+        signatures=array(record(Signature, **_SIGNATURE)),
+        forms=array(_form),
+        lines=array(record(_frame, **_LINE)),
+    )(document)
+    log.sites, log.lines = list(lists["sites"]), list(lists["lines"])
+    for name in ("names", "signatures", "forms"):
+        for number, item in enumerate(lists[name]):
+            if getattr(log, name).add(item) != number:
+                raise Invalid(f"{name}[{number}] repeats an earlier item")
+    return {name: len(items) for name, items in lists.items()}
+
+
+def fill_events(log: Log, document: Any, lengths: Mapping[str, int]) -> None:
+    events = _events_check(lengths)(document)
+    log.failures = dict(events["failures"])
+    log.crashes, log.notices = list(events["crashes"]), list(events["notices"])
+    log.bad_weights = list(events["bad_weights"])
+    log.backward_faults = list(events["backward_faults"])
+    log.store.why_missing = events["why_missing"]
+    origins = {failure.origin for failure in log.failures.values()} - {NONE}
+    if unexplained := origins.union(log.crashes) - log.failures.keys():
+        raise Invalid(f"call {min(unexplained)} is said to have raised, but is not in failures")
+
+
+def _events_check(lengths: Mapping[str, int]) -> Check:
+    call, value = integer(NONE, lengths["calls"] - 1), integer(0, lengths["values"] - 1)
+    position = integer(0, lengths["slots"])
+    failure = record(
+        lambda call, **fields: (call, Failure(**fields)),
+        call=call,
+        type=text,
+        message=text,
+        stack=integer(NONE, lengths["stacks"] - 1),
+        origin=call,
+        operands=array(pair(text, value)),
+        interrupt=boolean,
+    )
+    bad_weight = record(
+        lambda role, **fields: BadWeight(role=Role(role), **fields),
+        start=position,
+        end=position,
+        site=integer(0, lengths["sites"] - 1),
+        path=text,
+        role=integer(2, 3),
+        value=value,
+    )
+    backward_fault = record(
+        BackwardFault,
+        call=call,
+        outside=boolean,
+        node=text,
+        value=value,
+        position=position,
+        loss_scaling=boolean,
+    )
+    return record(
+        dict,
+        failures=array(failure),
+        crashes=array(integer(0, lengths["calls"] - 1)),
+        bad_weights=array(bad_weight),
+        backward_faults=array(backward_fault),
+        notices=array(text),
+        why_missing=text,
+    )
+
+
+def _fields(item: object, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(item, name) for name in names}
+
+
+def _signature_fields(signature: Signature) -> dict[str, Any]:
+    sharding = signature.sharding and _fields(signature.sharding, _SHARDING)
+    return {**_fields(signature, _SIGNATURE), "sharding": sharding}
+
+
+def _frame(file: str, line: int, function: str, code: str) -> Frame:
+    return Frame(file, line, function, _text=code)
+
+
+def _form(found: Any, depth: int = 0) -> Form:
+    if found is None or isinstance(found, str):
+        return found
+    if depth >= DEEPEST_FORM:
+        raise Invalid(f"is nested past the limit of {DEEPEST_FORM} levels")
+    match found:
+        case [str(kind), list(entries)] if all(map(_is_entry, entries)):
+            return kind, tuple([(key, _form(part, depth + 1)) for key, part in entries])
+    raise checks.expected("a form", found)
+
+
+def _is_entry(found: Any) -> bool:
+    return isinstance(found, list) and len(found) == 2 and isinstance(found[0], str)

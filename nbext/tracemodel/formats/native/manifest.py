@@ -1,0 +1,85 @@
+"""The small file that names a rank's other files. Replacing it is what completes a save."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracemodel.formats.native import checks, files
+from tracemodel.formats.native.checks import Invalid, array, blaming, integer, record, text
+from tracemodel.formats.native.files import Entry
+from tracemodel.formats.native.runs import Run
+
+VERSION = 1
+MOST_RANKS = 1 << 20
+
+
+class Manifest(NamedTuple):
+    rank: int
+    world_size: int
+    saved: int
+    """In microseconds since 1970."""
+    run: Run
+    details: str
+    tables: Entry
+    tables_checksum: str
+    tensors: tuple[Entry, ...]
+    tensor_bytes: int
+
+    def file_names(self) -> set[str]:
+        return {self.details, self.tables.name, *(entry.name for entry in self.tensors)}
+
+
+def encode(manifest: Manifest) -> bytes:
+    document = {
+        "format": "tracemodel",
+        "version": VERSION,
+        **manifest._asdict(),
+        "run": manifest.run._asdict(),
+        "tables": manifest.tables._asdict(),
+        "tensors": [entry._asdict() for entry in manifest.tensors],
+    }
+    return files.json_bytes(document, indent=1)
+
+
+def decode(document: Any) -> Manifest:
+    if not isinstance(document, dict) or document.get("format") != "tracemodel":
+        raise Invalid("it is not a file of tracemodel's")
+    if (version := record(dict, version=integer(1))(document)["version"]) > VERSION:
+        raise Invalid(
+            f"it has format version {version}, which is newer than this release's {VERSION}. "
+            "Upgrade tracemodel to open it"
+        )
+    entry = record(Entry, name=_file_name, size=integer())
+    manifest: Manifest = record(
+        Manifest,
+        rank=integer(0, MOST_RANKS - 1),
+        world_size=integer(1, MOST_RANKS),
+        saved=integer(),
+        run=record(
+            Run, group=text, launch=text, started=integer(), seen=integer(), number=integer()
+        ),
+        details=_file_name,
+        tables=entry,
+        tables_checksum=text,
+        tensors=array(entry),
+        tensor_bytes=integer(),
+    )(document)
+    if manifest.rank >= manifest.world_size:
+        raise Invalid(f"a world of size {manifest.world_size} has no rank {manifest.rank}")
+    return manifest
+
+
+def read(folder: Path) -> Manifest:
+    file = folder / files.MANIFEST
+    with blaming(file):
+        if not file.is_symlink() and not file.exists():
+            raise Invalid("it is missing, so the save did not finish")
+        return decode(files.read_json(file, files.LARGEST_MANIFEST))
+
+
+def _file_name(found: Any) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text(found), re.ASCII):
+        raise checks.expected("a plain file name, which cannot point outside the trace", found)
+    return text(found)

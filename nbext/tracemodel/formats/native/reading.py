@@ -1,0 +1,168 @@
+"""Opens a saved folder: finds the ranks of its latest run, and reads each when it is asked for."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from tracemodel.formats.native import checks, details, files, manifest, runs, tables, tensors
+from tracemodel.formats.native.checks import Invalid, blaming
+from tracemodel.formats.native.manifest import Manifest
+from tracemodel.log.errors import TraceFormatError
+from tracemodel.log.log import Log
+
+_MOST_LISTED = 8
+
+
+class Ranks(Mapping[int, Log]):
+    """The ranks of one run. Only their manifests have been read."""
+
+    def __init__(self, found: dict[int, tuple[Path, Manifest]], problems: dict[int, str]) -> None:
+        self.world_size = next(iter(found.values()))[1].world_size
+        self.problems = problems
+        """Why a rank is absent, and why one that was asked for could not be opened."""
+        self._found = found
+        self._logs: dict[int, Log] = {}
+
+    def __getitem__(self, rank: int) -> Log:
+        """Raises `TraceFormatError` if the rank turns out to be damaged."""
+        if rank not in self._logs:
+            try:
+                self._logs[rank] = _read_log(*self._found[rank])
+            except TraceFormatError as error:
+                self.problems[rank] = str(error)
+                raise
+        return self._logs[rank]
+
+    def __contains__(self, rank: object) -> bool:
+        return rank in self._found
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._found)
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def notices(self) -> list[str]:
+        """`problems` as sentences, one for all the ranks that have the same."""
+        ranks = defaultdict(list)
+        for rank, problem in sorted(self.problems.items()):
+            ranks[problem].append(rank)
+        return [f"{_naming(ranks[problem])} left out: {problem}" for problem in ranks]
+
+
+def recognizes(path: Path) -> bool:
+    if not path.is_dir():
+        return path.name == files.MANIFEST
+    folders = [path, *files.rank_folders(path).values()]
+    return any(os.path.lexists(one / files.MANIFEST) or files.holds_trace(one) for one in folders)
+
+
+def read(path: Path) -> Ranks:
+    """`path` is a saved folder, one rank's folder, or that rank's manifest."""
+    folder = files.real(path if path.is_dir() else path.parent)
+    if path.is_dir() and not files.holds_trace(folder) and files.rank_folders(folder):
+        return _read_ranks(files.rank_folders(folder))
+    only = manifest.read(folder)
+    _check_files(folder, only)
+    return Ranks({only.rank: (folder, only)}, {})
+
+
+def _read_ranks(folders: dict[int, Path]) -> Ranks:
+    manifests: dict[int, Manifest] = {}
+    problems: dict[int, str] = {}
+    for rank, folder in folders.items():
+        with _noting(problems, rank):
+            manifests[rank] = _manifest_of(rank, folder)
+    found, latest = {}, _latest_run(manifests) if manifests else {}
+    for rank, one in latest.items():
+        with _noting(problems, rank):
+            _check_files(folders[rank], one)
+            found[rank] = folders[rank], one
+    if not found:
+        raise TraceFormatError(problems[min(latest or problems)])
+    world_size = latest[min(latest)].world_size
+    for rank in range(world_size):
+        if rank not in latest:
+            problems.setdefault(rank, "saved by another run." if rank in folders else "not saved.")
+    # Past the last rank, a folder with no manifest is only what remains of a larger run.
+    for rank, folder in folders.items():
+        if rank >= world_size and not os.path.lexists(folder / files.MANIFEST):
+            problems.pop(rank, None)
+    return Ranks(found, problems)
+
+
+@contextmanager
+def _noting(problems: dict[int, str], rank: int) -> Iterator[None]:
+    try:
+        yield
+    except TraceFormatError as error:
+        problems[rank] = str(error)
+
+
+def _manifest_of(rank: int, folder: Path) -> Manifest:
+    with blaming(folder):
+        if files.leads_outside(folder):
+            raise Invalid("it is a link that points outside the trace")
+        found = manifest.read(folder)
+        if found.rank != rank:
+            raise Invalid(f"it holds rank {found.rank}")
+    return found
+
+
+def _latest_run(manifests: dict[int, Manifest]) -> dict[int, Manifest]:
+    """The job that saved last, and its last trace: a slow rank may still be saving an older one."""
+    last = max(manifests.values(), key=lambda one: one.saved)
+    if last.world_size == 1:
+        return {0: last}
+    job = {
+        rank: one
+        for rank, one in manifests.items()
+        if one.world_size == last.world_size and (one is last or one.run.shares_job(last.run))
+    }
+    number = max(one.run.number for one in job.values())
+    return {rank: one for rank, one in job.items() if one.run.number == number}
+
+
+def _check_files(folder: Path, found: Manifest) -> None:
+    with blaming(folder / found.tables.name):
+        checks.within_limit(found.tables.size, tables.LARGEST_FILE)
+    for name, size in (found.tables, *found.tensors):
+        with blaming(folder / name):
+            files.check_size(folder / name, size)
+
+
+def _read_log(folder: Path, found: Manifest) -> Log:
+    log = Log(found.rank, found.world_size)
+    details_file, tables_file = folder / found.details, folder / found.tables.name
+    with blaming(details_file):
+        document = files.read_json(details_file, details.LARGEST_FILE)
+        lengths = details.fill_lists(log, document)
+    with blaming(tables_file):
+        columns = _read_tables(tables_file, found)
+        lengths |= tables.lengths_of(columns) | {"files": len(found.tensors)}
+        tables.validate(columns, lengths)
+    with blaming(details_file):
+        details.fill_events(log, document, lengths)
+    tables.fill(log, columns)
+    tensors.link(log, folder, found.tensors, columns["kept"], found.tensor_bytes)
+    runs.sources[log] = runs.Source(files.real(folder), found.run)
+    return log
+
+
+def _read_tables(file: Path, found: Manifest) -> tables.Tables:
+    with files.open_checked(file, found.tables.size) as stream:
+        data = stream.read()
+    if f"{files.checksum([data]):016x}" != found.tables_checksum:
+        raise Invalid("it is damaged, as its checksum does not match")
+    return tables.decode(data)
+
+
+def _naming(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]} is"
+    more = f" and {len(ranks) - _MOST_LISTED:,} more" if len(ranks) > _MOST_LISTED else ""
+    return f"Ranks {', '.join(map(str, ranks[:_MOST_LISTED]))}{more} are"

@@ -1,0 +1,162 @@
+"""The kept tensors: written a batch at a time, and read and verified one at a time."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tracemodel.formats.native import container, files
+from tracemodel.formats.native.checks import Invalid, blaming
+from tracemodel.formats.native.container import Array
+from tracemodel.formats.native.files import Bytes, Entry
+from tracemodel.formats.native.tables import Columns
+from tracemodel.log.errors import TensorUnavailable, TraceFormatError
+from tracemodel.log.log import Log
+from tracemodel.log.packing import Parts, join, storable
+from tracemodel.log.progress import progress
+from tracemodel.log.rows import Signature
+
+BATCH_BYTES = 32 << 20
+_BATCH_ARRAYS = 4096
+_CACHED_HEADERS = 8
+_DTYPES = {
+    **{"BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16},
+    **{"I32": torch.int32, "I64": torch.int64, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F32": torch.float32, "F64": torch.float64},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+class UnreadableTensor(TensorUnavailable, TraceFormatError):
+    """The file that held a tensor was damaged, deleted or saved over."""
+
+
+def write(log: Log, values: Sequence[int], stem: Path) -> tuple[list[Entry], Columns]:
+    """Returns the files, and the table `kept`."""
+    entries: list[Entry] = []
+    numbers, checksums = [], []
+    batch: dict[str, Array] = {}
+    size = 0
+    for value in progress(values, len(values), "Saving tensors"):
+        arrays = _arrays_of(log.store.parts(value))
+        numbers.append(len(entries))
+        checksums.append(_checksum(log.signature_of(value), arrays))
+        batch.update({f"{value}.{name}": array for name, array in arrays.items()})
+        size += sum(array.data.nbytes for array in arrays.values())
+        del arrays
+        if size >= BATCH_BYTES or len(batch) >= _BATCH_ARRAYS or value == values[-1]:
+            file = Path(f"{stem}-tensors-{len(entries)}.safetensors")
+            entries.append(files.write_durably(file, container.encode(batch)))
+            batch, size = {}, 0
+    return entries, {
+        "value": np.array(values, "<i4"),
+        "file": np.array(numbers, "<i4"),
+        "checksum": np.array(checksums, "<u8"),
+    }
+
+
+def link(log: Log, folder: Path, entries: Sequence[Entry], kept: Columns, size: int) -> None:
+    """From now on, `log` reads these values from these files."""
+    log.store.link(kept["value"].tolist(), _Reader(log, folder, entries, kept), size)
+
+
+class _Reader:
+    def __init__(self, log: Log, folder: Path, entries: Sequence[Entry], kept: Columns) -> None:
+        # Not the log itself, nor views of the whole tables file: neither could be freed then.
+        self._values, self._signatures = log.values, log.signatures
+        self._kept = {name: cells.copy() for name, cells in kept.items()}
+        self._folder, self._entries = folder, entries
+        self._index_of = lru_cache(_CACHED_HEADERS)(_index_of)
+
+    def __call__(self, value: int) -> Parts:
+        values = self._kept["value"]
+        row = values.searchsorted(values.dtype.type(value))
+        name, size = self._entries[self._kept["file"][row]]
+        try:
+            with blaming(self._folder / name):
+                return self._read(self._folder / name, size, value, self._kept["checksum"][row])
+        except TraceFormatError as error:
+            advice = "If the trace was saved again or moved, load it again."
+            raise UnreadableTensor(f"{error} {advice}") from None
+
+    def _read(self, file: Path, size: int, value: int, checksum: int) -> Parts:
+        header, names = self._index_of(file, size)
+        with files.open_checked(file, size) as stream:
+            parts = {
+                name: _read_part(stream, header.locate(f"{value}.{name}"))
+                for name in names.get(str(value), ())
+            }
+        signature = self._signatures[self._values[value].signature]
+        if _checksum(signature, _arrays_of(parts)) != int(checksum):
+            raise Invalid(f"it is damaged, as the checksum of value {value} does not match")
+        _check_parts(parts, signature)
+        return parts
+
+
+def _index_of(file: Path, size: int) -> tuple[container.Header, Mapping[str, list[str]]]:
+    with files.open_checked(file, size) as stream:
+        header = container.Header(stream, size)
+    names = defaultdict(list)
+    for key in header.entries:
+        value, _, name = key.partition(".")
+        names[value].append(name)
+    return header, names
+
+
+def _read_part(stream: BinaryIO, location: container.Location) -> Tensor:
+    try:
+        part = torch.empty(location.shape, dtype=_DTYPES[location.dtype], device="cpu")
+    except (KeyError, RuntimeError) as error:
+        raise Invalid(f"no {location.dtype}{[*location.shape]} can be made ({error})") from None
+    stream.seek(location.start)
+    if stream.readinto(_memory_of(part)) != part.nbytes:  # type: ignore[attr-defined]
+        raise Invalid("it is truncated")
+    return part
+
+
+def _check_parts(parts: Parts, signature: Signature) -> None:
+    try:
+        tensor = join(parts, signature)
+    except Exception as error:
+        raise Invalid(f"its parts make no {signature.dtype} tensor ({error})") from None
+    shape = signature.shape
+    if not tensor.is_nested and shape is not None and None not in shape and tensor.shape != shape:
+        raise Invalid(f"it holds the shape {[*tensor.shape]} in place of {[*shape]}")
+
+
+def _arrays_of(parts: Parts) -> dict[str, Array]:
+    arrays = {}
+    for name, part in parts.items():
+        plain = storable(part.resolve_conj().resolve_neg().contiguous())
+        arrays[name] = Array(_CODES[plain.dtype], tuple(plain.shape), _memory_of(plain))
+    return arrays
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous host tensor, which they keep alive."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    # `Tensor.numpy()` has no bfloat16, and leaves a tensor that cannot be resized.
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(memory)
+
+
+def _checksum(signature: Signature, arrays: Mapping[str, Array]) -> int:
+    return files.checksum(_checked_bytes(signature, arrays))
+
+
+def _checked_bytes(signature: Signature, arrays: Mapping[str, Array]) -> Iterator[Bytes]:
+    # The same bytes under another dtype or shape would be wrong values.
+    yield f"{signature.layout} {signature.dtype}\n".encode(errors="replace")
+    for name, (dtype, shape, data) in sorted(arrays.items()):
+        yield f"{name} {dtype} {','.join(map(str, shape))}\n".encode(errors="replace")
+        yield data
