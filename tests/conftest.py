@@ -13,6 +13,8 @@ torch.set_num_threads(1)
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
+pytest.register_assert_rewrite("tests.oracle")
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

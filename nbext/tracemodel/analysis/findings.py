@@ -42,7 +42,8 @@ class Watch:
         self._tracker.advance()
         # GradScaler needs its overflows in order to find the scale.
         backward = [fault for fault in self._log.backward_faults if not fault.loss_scaling]
-        for fault in (*self._tracker.faults(eager=True), *backward):
+        faults: list[Origin | BackwardFault] = [*self._tracker.faults(eager=True), *backward]
+        for fault in faults:
             if id(fault) not in self._told:
                 self._told.add(id(fault))
                 return _cause_of(self._log, fault).message

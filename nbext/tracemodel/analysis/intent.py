@@ -29,7 +29,7 @@ def is_deliberate(log: Log, slot: int, maker: int) -> bool:
 
 
 def is_deliberate_positive(log: Log, slot: int, maker: int) -> bool:
-    """The same for `+inf`, which needs better evidence: code that clamps an overflow names it too."""
+    """The same for `+inf`, which needs more: code that clamps an overflow names it too."""
     if maker == NONE:
         return False
     if log.site_of(maker).kind == "op":

@@ -43,7 +43,7 @@ def describe(log: Log, origin: Origin) -> str:
     where = between(log, call, before)
     subject = f"The input of {name_within(log, row.call, call)}" if before != NONE else "The output"
     lines = [
-        f"{what} first appears in {name}{step}{where and ', '}{where}{_mask_clause(log, origin)}.",
+        f"{what} first appears in {name}{step}{where and ', '}{where}{_circumstance(log, origin)}.",
         f"{subject} {_holding(log, row.value)}.",
         *_operand_lines(log, call, origin.slot),
         *source_line(log, call),
@@ -124,12 +124,19 @@ def _holding(log: Log, value: int) -> str:
     return f"({tensor_type(log.signature_of(value))}) holds {non_finite_counts(log, value)}"
 
 
-def _mask_clause(log: Log, origin: Origin) -> str:
-    if origin.masked_input == NONE or log.values[log.slots[origin.slot].value].nan <= 0:
+def _circumstance(log: Log, origin: Origin) -> str:
+    if origin.entry != NONE and log.calls[origin.maker].parent == NONE:
+        entry = log.slots[origin.entry]
+        if log.site_of(origin.maker).kind == "op":
+            return f", and is then in the input of {call_name(log, entry.call)}"
+    is_masking = origin.masked_input != NONE or log.site_of(origin.maker).writes_infinity
+    if not is_masking or log.values[log.slots[origin.slot].value].nan <= 0:
         return ""
     if intent.normalizes_rows(log, origin.maker):
         return ": a row that is fully masked with -Inf has no softmax"
-    return ", from the -Inf of a mask, as happens when a row is fully masked"
+    if log.site_of(origin.maker).kind == "op" or intent.never_masks(log, origin.maker):
+        return ", from the infinity in its input"
+    return "; it uses an infinity as a mask, so a fully masked row may be the cause"
 
 
 def _operand_lines(log: Log, call: int, slot: int) -> list[str]:

@@ -37,6 +37,8 @@ class Origin:
     masked_input: int = NONE
     """The slot of an intended `-inf` that the maker had at hand."""
     confirmed: bool = False
+    entry: int = NONE
+    """The first input of a module that it reached."""
 
 
 class _Taint(NamedTuple):
@@ -66,8 +68,8 @@ class OriginTracker:
         self._scopes: dict[int, _Scope] = {}
         self._reached: dict[int, tuple[int, Origin]] = {}
         """For each site that a fault has reached: the call, and the fault."""
-        self._loose: dict[int, Origin] = {}
-        """Results of operators outside any module that no later operator has used."""
+        self._loose: dict[int, tuple[_Taint, list[int]]] = {}
+        """The results of operators outside any module, each with the operators that took it."""
 
     def advance(self) -> None:
         for slot in self._new_non_finite_slots():
@@ -75,7 +77,11 @@ class OriginTracker:
 
     def faults(self, *, eager: bool = False) -> list[Origin]:
         """With `eager`, also those of operators outside any module that may yet be dropped."""
-        unused = set(self._loose.values()) if eager else self._unused()
+        unused = {
+            taint.origin
+            for taint, takers in self._loose.values()
+            if self._matters(taint, [] if eager else takers)
+        }
         return [origin for origin in self._origins if origin.confirmed or origin in unused]
 
     def _new_non_finite_slots(self) -> list[int]:
@@ -102,28 +108,37 @@ class OriginTracker:
         maker, receiver = (row.parent, call) if is_input else (call, row.parent)
         is_fatal = is_nan_or_positive_inf(log, value)
         origin = self._explain(slot, maker, content, is_fatal)
-        self._admit(receiver, content, _Taint(slot, origin, is_fatal))
+        taint = _Taint(slot, origin, is_fatal)
+        self._admit(receiver, content, taint)
         if is_input:
-            self._admit(maker, content, _Taint(slot, origin, is_fatal))
-        if is_operator:
-            self._pass_operator(row.parent, is_input, content, origin)
-        else:
-            self._pass_module(call, is_input, origin, is_fatal)
+            self._admit(maker, content, taint)
+        if not is_operator:
+            self._pass_module(call, is_input, taint)
+        elif row.parent == NONE and not is_input:
+            self._loose[content] = taint, []
+        elif row.parent == NONE and content in self._loose:
+            self._loose[content][1].append(call)
 
     def _explain(self, slot: int, maker: int, content: int, is_fatal: bool) -> Origin:
         scope = self._scopes.get(maker) or _Scope()
         if (same := scope.by_content.get(content)) is not None:
             return same.origin
         fatal = scope.last_fatal
-        if fatal is not None and (is_fatal or not intent.looks_like_mask(self._log, slot)):
-            if fatal.origin.standing is not Standing.INTENDED or not self._has_nan(slot):
-                return fatal.origin
+        if fatal is not None and self._follows_from(fatal.origin, slot, is_fatal):
+            return fatal.origin
         if not is_fatal:
             return self._explain_negative(slot, maker, scope)
         if scope.last_suspect is not None and not intent.normalizes_rows(self._log, maker):
             return scope.last_suspect.origin
         masked = scope.last_negative or fatal
         return self._carried_over(maker) or self._born(slot, maker, masked)
+
+    def _follows_from(self, origin: Origin, slot: int, is_fatal: bool) -> bool:
+        if not is_fatal:
+            return not intent.looks_like_mask(self._log, slot)
+        return (
+            origin.confirmed or origin.standing is not Standing.INTENDED or not self._has_nan(slot)
+        )
 
     def _explain_negative(self, slot: int, maker: int, scope: _Scope) -> Origin:
         standing = self._standing_of_negative(slot, maker)
@@ -172,44 +187,35 @@ class OriginTracker:
         if taint.origin.standing is not Standing.INTENDED:
             scope.last_suspect = taint
 
-    def _pass_module(self, call: int, is_input: bool, origin: Origin, is_fatal: bool) -> None:
-        row = self._log.calls[call]
-        is_result = not is_input and row.parent == NONE and self._was_made_within(origin, call)
+    def _pass_module(self, call: int, is_input: bool, taint: _Taint) -> None:
+        row, (slot, origin, is_fatal) = self._log.calls[call], taint
+        if is_input and origin.entry == NONE:
+            origin.entry = slot
         if origin.standing is Standing.SUSPECT:
+            is_result = not is_input and row.parent == NONE and origin.maker >= call
             origin.confirmed |= is_fatal or is_result
-        elif origin.standing is not Standing.INTENDED:
+        elif origin.standing is Standing.INTENDED:
+            # No layer expects `+inf` in its data, however deliberately it got there.
+            origin.confirmed |= (
+                is_fatal and is_input and not intent.looks_like_mask(self._log, slot)
+            )
+        else:
             origin.confirmed = True
         if is_fatal and origin.confirmed:
             self._reached.setdefault(row.site, (call, origin))
 
-    def _pass_operator(self, parent: int, is_input: bool, content: int, origin: Origin) -> None:
-        if parent == NONE and not is_input and origin.standing is not Standing.INTENDED:
-            self._loose[content] = origin
-
-    def _unused(self) -> set[Origin]:
-        """Outside modules a NaN matters if it is an end result, such as the loss."""
-        log, unused = self._log, set()
-        for content, origin in self._loose.items():
-            taint = self._scopes[NONE].by_content[content]
-            is_made_here = origin.maker != NONE and (taint.is_fatal or _is_scalar(log, taint.slot))
-            if is_made_here and not origin.confirmed and not self._is_dropped_later(taint.slot):
-                unused.add(origin)
-        return unused
-
-    def _is_dropped_later(self, slot: int) -> bool:
-        """Whether a later operator took the tensor and made floating-point values of it."""
-        log, row = self._log, self._log.slots[slot]
-        same = log.slots.column("value")[slot + 1 :] == row.value
-        users = {log.slots[later].call for later in (slot + 1 + np.flatnonzero(same)).tolist()}
-        return any(
+    def _matters(self, taint: _Taint, takers: list[int]) -> bool:
+        """Outside modules, a NaN matters if it is an end result, such as the loss."""
+        log, origin = self._log, taint.origin
+        if origin.maker == NONE or origin.standing is Standing.INTENDED:
+            return False
+        is_carried_on = any(
             "float" in log.signature_of(value).dtype
-            and not log.site_of(user).type.endswith("_like")
-            for user in users
-            for value in log.values_of(user, Role.OUTPUT).values()
+            for taker in takers
+            if not log.site_of(taker).type.endswith("_like")
+            for value in log.values_of(taker, Role.OUTPUT).values()
         )
-
-    def _was_made_within(self, origin: Origin, root: int) -> bool:
-        return origin.maker >= root
+        return (taint.is_fatal or _is_scalar(log, taint.slot)) and not is_carried_on
 
     def _has_nan(self, slot: int) -> bool:
         return self._log.values[self._log.slots[slot].value].nan > 0

@@ -40,7 +40,7 @@ class BackwardPass:
         self._written_views: set[int] = set()
         self._recorded: set[int] = set()
         self._faults: list[tuple[Any, int]] = []
-        self._reached_leaf = False
+        self._has_spread = False
 
     def run(self, work: Callable[..., object], *args: Any) -> None:
         """Returns nothing, so that as a hook it leaves the gradients as they are."""
@@ -82,8 +82,8 @@ class BackwardPass:
         for slot, gradient in self._view_sums.items():
             self._record([slot], gradient)
         self._values.flush()
-        # A NaN that `where` or a mask drops on its way harms nothing.
-        if self._faults and self._reached_leaf and self._tapes:
+        # A NaN that `where` or a mask drops within a module's own code harms nothing.
+        if self._faults and self._has_spread and self._tapes:
             scaled = evidence.uses_loss_scaling(sys._getframe())
             self._log.backward_faults += [self._fault(*one, scaled) for one in self._faults]
         self._faults, self._leaf_sums, self._view_sums = [], {}, {}
@@ -152,14 +152,16 @@ class BackwardPass:
             self._faults.append((node, self._values.read(bad, None)))
 
     def _note_arrival(self, gradient: Tensor) -> None:
-        if self._faults and not self._reached_leaf:
-            self._reached_leaf = evidence.has_non_finite(gradient)
+        if self._faults and not self._has_spread:
+            self._has_spread = evidence.has_non_finite(gradient)
 
     def _record(self, slots: Sequence[int], gradient: Tensor) -> None:
         log = self._log
         slots = [slot for slot in slots if slot != NONE and slot not in self._recorded]
         if not slots:
             return
+        if self._faults and any(log.site_of(log.slots[one].call).kind == "module" for one in slots):
+            self._note_arrival(gradient)
         value = self._values.read(gradient, Place.WITHIN)
         for slot in slots:
             row = log.slots[slot]

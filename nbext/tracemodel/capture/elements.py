@@ -104,12 +104,12 @@ def content_of(tensor: Tensor) -> Content:
 def chunks_of(part: Tensor) -> Iterator[Tensor]:
     """The elements in row-major order, as flat host tensors of at most `CHUNK` elements."""
     if is_in_host_order(part):
-        yield from part.view(-1).split(CHUNK) if part.numel() else ()
+        yield from torch.split(part.view(-1), CHUNK) if part.numel() else ()
     elif part.numel() <= CHUNK:
         yield from chunks_of(copy_to_host(part))
     else:
         rows = CHUNK // (part.numel() // len(part))
-        for piece in part.split(rows) if rows else part.unbind():
+        for piece in torch.split(part, rows) if rows else part.unbind():
             yield from chunks_of(piece)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tracemodel.capture import elements, modules, torch_private
 from tracemodel.capture.stacks import is_hidden
-from tracemodel.capture.surroundings import attributes_of, frames_from, instances_in
+from tracemodel.capture.surroundings import attributes_of, frames_from, instances_in, locals_of
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.forms import shorten
 from tracemodel.log.rows import Role
@@ -92,7 +92,7 @@ def uses_loss_scaling(frame: FrameType | None) -> bool:
         id(namespace): namespace
         for one in frames_from(frame)
         if not is_hidden(one.f_code.co_filename)
-        for namespace in (one.f_locals, one.f_globals)
+        for namespace in (locals_of(one), one.f_globals)
     }
     return any(
         scaler.is_enabled()
@@ -132,7 +132,7 @@ def _position(code: CodeType, entry: TracebackType) -> tuple[int, int, int | Non
 def _resolve(dotted: str, frame: FrameType) -> tuple[str, Tensor] | None:
     """The tensor that a dotted name begins with. Only stored attributes are followed."""
     first, *rest = dotted.split(".")
-    item = frame.f_locals.get(first, frame.f_globals.get(first))
+    item = locals_of(frame).get(first, frame.f_globals.get(first))
     name = first
     for attribute in rest:
         if issubclass(type(item), Tensor):

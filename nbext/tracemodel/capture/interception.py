@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as module_hooks
 
 from tracemodel.capture import dispatch, modules, operators, torch_private
 from tracemodel.capture.direct_forward import watch_forward
@@ -76,16 +75,23 @@ def _run_module(
     module: nn.Module, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     __tracebackhide__ = True
+    running = this_thread.running
     if not dispatch.is_observed():
         return function(module, *args, **kwargs)
-    invocation = Invocation(module, args, kwargs, this_thread.running)
+    if running is not None and running.is_announced and running.subject is module:
+        running.is_announced = False
+        return function(module, *args, **kwargs)
+    invocation = Invocation(module, args, kwargs, running)
+    if (compiled := torch_private.compiled_module(module)) is not None:
+        # The wrapper may hold the `__call__` of before the trace, so it stands for its module.
+        invocation.subject, invocation.is_announced = compiled, True
     if not Active.operator_observers or torch_private.in_backward():
         return dispatch.observe(invocation, function, (module, *args))
     # A mode belongs to one thread, so each call sees to it that its own thread has it.
     were_visible = operators.are_visible()
     try:
         with torch_private.without_function_modes():
-            operators.set_visible(not modules.may_fuse(module))
+            operators.set_visible(not modules.may_fuse(invocation.subject))
         return dispatch.observe(invocation, function, (module, *args))
     finally:
         operators.set_visible(were_visible and bool(Active.operator_observers))
@@ -125,11 +131,9 @@ def _watch_new_models() -> None:
     def on_registration(module: nn.Module, name: str, part: object) -> None:
         _watch(module)
 
-    for register in (
-        module_hooks.register_module_module_registration_hook,
-        module_hooks.register_module_parameter_registration_hook,
-    ):
-        _patches.on_undo(register(on_registration).remove)
+    for hooks in torch_private.REGISTRATION_HOOKS:
+        _patches.on_undo(functools.partial(hooks.pop, __name__, None))
+        hooks[__name__] = on_registration
 
 
 def _force_eager() -> None:

@@ -26,6 +26,8 @@ class Invocation:
     is_operator: bool = False
     frame: int = 0
     """The `id` of our frame that makes the call. The frame itself would form a cycle."""
+    is_announced: bool = False
+    """It was seen at a wrapper, and the module's own `__call__` may still follow."""
     has_children: bool = False
     calls: dict[object, OpenCall] = field(default_factory=dict)
     """What each recorder made of it."""
@@ -50,7 +52,7 @@ class OpenCall:
     inside: bool = False
     """It is, or runs within, a call of a traced module."""
     is_wrapper: bool = False
-    """One of torch's compile or parallel wrappers, which is looked through."""
+    """It is looked through: see `modules.is_transparent`."""
     is_inferred: bool = False
     step: int = 0
     skipped: bool = False

@@ -48,7 +48,7 @@ class ParameterNames:
 def forward_parameters(module: nn.Module) -> ParameterNames:
     forward = getattr(module, "forward", None)
     if isinstance(forward, torch.ScriptMethod):
-        arguments = forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        arguments = forward.schema.arguments[1:]
         return ParameterNames([argument.name for argument in arguments])
     return ParameterNames.of(forward)
 
@@ -57,6 +57,15 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := torch_private.wrapped_module(module)) is not None:
         module = inner
     return module
+
+
+def is_transparent(module: nn.Module) -> bool:
+    """Whether its calls count as its caller's own code: a wrapper, or a function in disguise.
+
+    transformers, through the `kernels` package, turns plain functions into global modules.
+    """
+    is_function = type(module).__qualname__.startswith("_create_func_module.")
+    return is_function or torch_private.wrapped_module(module) is not None
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -158,7 +167,7 @@ def _writes_infinity(module: nn.Module) -> bool:
     """Looks at `forward` and at the functions and methods that it names."""
     if isinstance(module, torch.jit.ScriptModule):
         return any(word in getattr(module, "code", "") for word in ("inf", "masked_fill"))
-    forward = type(module).forward
+    forward: object = type(module).forward
     forward = inspect.unwrap(forward) if isinstance(forward, FunctionType) else None
     if not isinstance(forward, FunctionType):
         return False

@@ -93,7 +93,7 @@ class Naming:
     def _knowledge(self, module: nn.Module) -> _Known:
         known = self._known.get(id(module))
         if known is None or known.reference() is not module:
-            is_wrapper = torch_private.wrapped_module(module) is not None
+            is_wrapper = modules.is_transparent(module)
             known = self._known[id(module)] = _Known(weakref.ref(module), is_wrapper)
         return known
 

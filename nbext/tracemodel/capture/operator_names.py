@@ -20,7 +20,8 @@ _NOISE = frozenset(
     size dim ndimension numel nelement stride storage_offset element_size data_ptr const_data_ptr
     get_device dim_order dense_dim sparse_dim _nnz qscheme storage untyped_storage storage_type
     _typed_storage item tolist numpy equal allclose result_type can_cast promote_types device
-    backward grad retain_grad requires_grad_ share_memory_ record_stream _sync _clear_non_serializable_cached_data
+    backward grad retain_grad requires_grad_ share_memory_ record_stream _sync
+    _clear_non_serializable_cached_data
     __len__ __bool__ __int__ __float__ __complex__ __index__ __hash__ __repr__ __format__ __dir__
     __iter__ __contains__ __array__ __array_wrap__ __dlpack__ __dlpack_device__ __reduce_ex__
     __deepcopy__ __setstate__ __set__ __delete__ _parse_to _fused_sdp_choice

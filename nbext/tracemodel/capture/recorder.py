@@ -83,7 +83,7 @@ class Recorder:
             raise error
 
     def finish(self, error: BaseException | None) -> None:
-        """`error` is what ended the trace. Calls still running on other threads stay as they are."""
+        """`error` is what ended the trace. Calls still running on other threads stay open."""
         with torch_private.without_function_modes():
             if error is not None:
                 self._guard.run(self._note_escape, error)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from enum import Enum, auto
+from itertools import zip_longest
 from types import CodeType, FrameType, TracebackType
 
 import torch
+from torch.overrides import handle_torch_function
 
 from tracemodel.capture import torch_private
 from tracemodel.capture.surroundings import running_shell
@@ -34,6 +35,8 @@ _COMPILED_NOTICE = (
 class _Treatment(Enum):
     SHOW = auto()
     HIDE = auto()
+    HIDE_WITH_CALLER = auto()
+    """An operator written in Python, on its way to the function mode."""
     END = auto()
     """IPython's own frames, and everything outside them."""
 
@@ -63,6 +66,8 @@ class StackRecorder:
                 break
             if treatment is _Treatment.SHOW:
                 shown.append(frame)
+            elif treatment is _Treatment.HIDE_WITH_CALLER:
+                frame = frame.f_back or frame
             frame = frame.f_back
         if frame is None or id(frame) != anchor_frame:
             stack = NONE
@@ -74,10 +79,11 @@ class StackRecorder:
             stack = known
         return stack
 
-    def record_traceback(self, entries: Iterable[TracebackType], stack: int) -> int:
+    def record_traceback(self, entries: list[TracebackType], stack: int) -> int:
         """`stack` extended by the frames of a traceback, which come outermost first."""
-        for entry in entries:
-            if self._treatment(entry.tb_frame.f_code) is _Treatment.SHOW:
+        treatments = [self._treatment(entry.tb_frame.f_code) for entry in entries]
+        for entry, own, callee in zip_longest(entries, treatments, treatments[1:]):
+            if own is _Treatment.SHOW and callee is not _Treatment.HIDE_WITH_CALLER:
                 stack = self._extend(stack, entry.tb_frame.f_code, entry.tb_lineno)
         return stack
 
@@ -91,6 +97,8 @@ class StackRecorder:
         file = code.co_filename
         if torch_private.is_compiled_entry(file, code.co_name):
             self._log.notify(_COMPILED_NOTICE)
+        if code is handle_torch_function.__code__:
+            return _Treatment.HIDE_WITH_CALLER
         if _SHELL.search(file):
             return _Treatment.END if code.co_name == "run_code" else _Treatment.HIDE
         return _Treatment.HIDE if is_hidden(file) else _Treatment.SHOW

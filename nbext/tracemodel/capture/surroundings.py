@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -24,12 +25,26 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    """A frame's variables, without keeping any of them alive for longer than the result."""
+    code, snapshot = frame.f_code, frame.f_locals
+    if type(snapshot) is not dict or not code.co_flags & inspect.CO_OPTIMIZED:
+        return snapshot
+    # Before Python 3.13 a function's frame holds on to the snapshot, so that `del model` would
+    # free nothing. It is emptied, unless a debugger or a caller of `locals()` is using it.
+    variables = dict(snapshot)
+    if sys.getrefcount(snapshot) <= 3 and sys.gettrace() is None and sys.getprofile() is None:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def self_of(frame: FrameType) -> nn.Module | None:
     """The module whose method the frame runs."""
     code = frame.f_code
     if not code.co_argcount or code.co_varnames[0] != "self":
         return None
-    owner = frame.f_locals.get("self")
+    owner = locals_of(frame).get("self")
     return owner if issubclass(type(owner), nn.Module) else None
 
 
@@ -54,7 +69,7 @@ class Variables:
     def namespaces(self) -> list[Mapping[str, Any]]:
         shell, frame = running_shell(), self._frame
         notebook = [] if shell is None else [shell.user_ns]
-        return notebook if frame is None else [frame.f_locals, *notebook, frame.f_globals]
+        return notebook if frame is None else [locals_of(frame), *notebook, frame.f_globals]
 
     def modules(self) -> dict[int, tuple[str, nn.Module]]:
         """The modules that variables hold, by `id`, each with the first name it was given."""

@@ -76,7 +76,7 @@ def notes_on(node: Any, key: str) -> list[Note]:
 
 
 def leave_note(tensor: Tensor, slot: int, tape: Tape, key: str) -> None:
-    node = tensor.grad_fn
+    node: Any = tensor.grad_fn
     if node is None:
         if slot != NONE:
             tape.leaves.append((tensor, slot))
@@ -90,7 +90,8 @@ def leave_note(tensor: Tensor, slot: int, tape: Tape, key: str) -> None:
         offset = int(tensor.storage_offset() - base.storage_offset())
         window = Window(tuple(tensor.shape), tensor.stride(), offset, base.stride())
         note = Note(tape, base.output_nr, slot, window)
-    base.grad_fn.metadata.setdefault(key, []).append(note)
+    node = base.grad_fn
+    node.metadata.setdefault(key, []).append(note)
 
 
 def _is_strided(tensor: Tensor) -> bool:

@@ -16,6 +16,12 @@ _functorch: Any = _C._functorch
 BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
 """The function that `backward()` and `autograd.grad` both end in, however they were imported."""
 
+REGISTRATION_HOOKS: tuple[dict[Any, Any], ...] = (
+    nn.modules.module._global_module_registration_hooks,
+    nn.modules.module._global_parameter_registration_hooks,
+)
+"""Filled directly, since an interrupt could lose the handle that the public functions return."""
+
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 is_transformed: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
@@ -104,7 +110,7 @@ def untransformed(tensor: Tensor) -> Tensor:
     axes = []
     while is_transformed(tensor):
         if _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)  # type: ignore[no-untyped-call]
+            torch._sync(tensor)  # type: ignore[attr-defined]
         if _functorch.is_batchedtensor(tensor):
             axes.append(_functorch.maybe_get_bdim(tensor))
         tensor = _functorch.get_unwrapped(tensor)
@@ -155,13 +161,18 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def compiled_module(module: nn.Module) -> nn.Module | None:
+    """The module inside the result of `torch.compile`."""
+    return wrapped_module(module) if type(module).__name__ == "OptimizedModule" else None
+
+
 def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
 def is_compiled_entry(file: str, function: str) -> bool:
     """Whether a frame is the one through which compiled code is called."""
-    return function in ("compile_wrapper", "_fn") and file.endswith("eval_frame.py")
+    return function == "compile_wrapper" and file.endswith("eval_frame.py")
 
 
 def function_modes() -> list[Any]:

@@ -1,0 +1,168 @@
+"""Tracing leaves nothing behind, and its own faults stay its own."""
+
+import copy
+import io
+import random
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+from torch.utils.flop_counter import FlopCounterMode
+
+import tracemodel
+from tests import models
+from tests.oracle import assert_identical
+from tracemodel.capture import values
+from tracemodel.capture.threads import this_thread, unobserved
+
+X = torch.linspace(-1, 1, 16).reshape(2, 8)
+
+
+def state_of(model):
+    return (
+        [(dict(vars(type(part))), set(vars(part))) for part in model.modules()],
+        [len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules()],
+        [parameter._backward_hooks for parameter in model.parameters()],
+        vars(nn.Module)["__call__"],
+        (torch.compile, torch.autograd._engine_run_backward),
+        len(module_hooks._global_module_registration_hooks),
+        len(module_hooks._global_parameter_registration_hooks),
+        torch._C._len_torch_function_stack(),
+        torch._C._is_torch_function_all_disabled(),
+        torch._dynamo.eval_frame._stance.stance,
+        (torch.is_grad_enabled(), this_thread.running),
+    )
+
+
+@pytest.fixture(autouse=True)
+def compiler_loaded():
+    import torch._dynamo  # noqa: F401
+
+
+@pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+def test_nothing_stays_patched(error):
+    def maybe_raise(x):
+        if error:
+            raise error
+        return x
+
+    model = nn.Sequential(models.mlp(), models.Apply(maybe_raise))
+    model[0].register_forward_hook(lambda *_: None)
+    before = state_of(model)
+    with suppress(ValueError, KeyboardInterrupt), tracemodel.trace(ops=True) as run:
+        model(X).sum().backward()
+    assert state_of(model) == before
+    assert run["1"].error == (error and error.__name__)
+    assert run["0"].output.shape == (2, 2)
+
+
+def test_an_interrupt_at_any_line_of_ours_leaves_nothing():
+    model = models.mlp()
+    before = state_of(model)
+
+    def run_until(limit):
+        seen = 0
+
+        def on_line(frame, event, argument):
+            nonlocal seen
+            # Real interrupts arrive when a function is entered, not between any two lines.
+            if event == "call" and "tracemodel" in frame.f_globals.get("__name__", ""):
+                seen += frame.f_code.co_name not in ("__exit__", "stop")
+                if seen == limit:
+                    raise KeyboardInterrupt
+
+        tracing, previous = tracemodel.trace(ops=True), sys.gettrace()
+        sys.settrace(on_line)
+        try:
+            with suppress(KeyboardInterrupt), tracing:
+                model(X).sum().backward()
+        finally:
+            sys.settrace(previous)
+        return seen
+
+    run_until(-1)
+    total = run_until(-1)
+    edges = [*range(1, 60), *range(total - 40, total)]
+    for limit in edges + random.Random(0).sample(range(total), 150):
+        run_until(limit)
+        assert state_of(model) == before, limit
+
+
+def test_traces_may_end_in_any_order():
+    model = models.mlp()
+    before = state_of(model)
+    first, second = tracemodel.trace(ops=True), tracemodel.trace()
+    early, late = first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    model(X)
+    second.__exit__(None, None, None)
+    assert (len(early.calls), len(late.calls), state_of(model)) == (0, 4, before)
+
+
+def test_a_fault_of_ours_becomes_a_notice(monkeypatch):
+    model = models.mlp()
+    monkeypatch.setattr(values, "summarize_small", lambda *_: 1 / 0)
+    with tracemodel.trace() as run:
+        output = model(X)
+    assert_identical(output, model(X))
+    assert "ZeroDivisionError" in run.notices[0]
+    assert run[""].output.mean is None
+
+
+def test_models_can_be_copied_and_saved_during_a_trace():
+    model, file = models.Tagger(), io.BytesIO()
+    with tracemodel.trace(model) as run:
+        duplicate = copy.deepcopy(model)
+        torch.save(model, file)
+    assert b"tracemodel" not in file.getvalue()
+    assert_identical(duplicate(models.tokens()), model(models.tokens()))
+    assert len(run.calls) == 0
+
+
+@pytest.mark.parametrize("ops", [False, True])
+def test_the_users_modes_see_the_same_operators(ops):
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.seen = [*getattr(self, "seen", []), func]
+            return func(*args, **(kwargs or {}))
+
+    def observed():
+        with torch.device("cpu"), Counting() as functions, FlopCounterMode(display=False) as flops:
+            model(batch)
+        return functions.seen, flops.get_total_flops()
+
+    model, batch = models.mlp(), torch.randn(900, 8)
+    expected = observed()
+    with tracemodel.trace(ops=ops, params=True) as run:
+        assert observed() == expected
+    assert run.notices == []
+
+
+def test_our_own_calls_are_never_recorded():
+    with tracemodel.trace(ops=True) as run:
+        nn.ReLU()(X)
+        run.calls[0].output.materialize()
+        with unobserved():
+            nn.Tanh()(X)
+    assert [call.type for call in run.calls] == ["ReLU", "relu"]
+
+
+def test_the_compiler_is_imported_only_when_it_is_used():
+    script = """
+import sys, torch, tracemodel
+model = torch.nn.Sequential(torch.nn.ReLU())
+with tracemodel.trace(ops=True) as run:
+    model(torch.ones(2, requires_grad=True)).sum().backward()
+str(run)
+assert not {"torch._dynamo", "IPython", "pandas"} & set(sys.modules)
+with tracemodel.trace() as run:
+    torch.compile(lambda x: model(x), backend="eager")(torch.ones(2))
+assert [call.path for call in run.calls] == ["", "0"], run
+assert torch._dynamo.eval_frame._stance.stance == "default"
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,151 @@
+"""Pins what each private name of torch does, so that a new release fails here first."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tracemodel.capture import torch_private
+
+
+class Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, seen):
+        context.seen = seen
+        seen["forward"] = torch_private.in_custom_function(), torch_private.in_backward()
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        context.seen["backward"] = torch_private.in_backward(), torch_private.running_node()
+        return gradient, None
+
+
+def test_autograd_state_and_node_numbers():
+    seen, leaf = {}, torch.ones(2, requires_grad=True)
+    number = torch_private.next_node_number()
+    result = Probe.apply(leaf, seen)
+    result.sum().backward()
+    assert seen == {"forward": (True, False), "backward": (True, result.grad_fn)}
+    assert torch_private.node_number(result.grad_fn) == number
+    assert torch_private.is_custom_node(result.grad_fn)
+    assert not torch_private.is_custom_node((leaf * 2).grad_fn)
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert not torch_private.in_custom_function()
+
+
+def test_every_backward_pass_goes_through_the_entry(monkeypatch):
+    calls, leaf = [], torch.ones(1, requires_grad=True)
+    original = getattr(*torch_private.BACKWARD_ENTRY)
+
+    def spy(*args, **kwargs):
+        calls.append((len(args[4]), kwargs["accumulate_grad"]))
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(*torch_private.BACKWARD_ENTRY, spy)
+    (leaf * 2).backward()
+    torch.autograd.grad(leaf * 2, leaf)
+    assert calls == [(0, True), (1, False)]
+
+
+def test_a_write_to_a_view():
+    base = torch.ones(4, requires_grad=True) * 2
+    before, view = base.grad_fn, base[:2]
+    view.relu_()
+    assert torch_private.view_base(view) is base
+    assert torch_private.is_in_place_on_view(base.grad_fn)
+    assert base.grad_fn.next_functions[0][0] is before
+
+
+def test_hidden_work_escapes_modes_autocast_and_autograd():
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, *_, **__):
+            raise AssertionError
+
+    matrix = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), torch.device("meta"), Refusing():
+        assert torch_private.is_any_autocast_enabled()
+        with torch_private.hidden():
+            product = matrix @ torch.ones(2, 2)
+    assert (product.dtype, product.is_cpu, product.requires_grad) == (torch.float32, True, False)
+
+
+def test_function_modes_can_be_set_aside():
+    with torch.device("meta"):
+        modes = torch_private.function_modes()
+        torch_private.set_function_modes([])
+        assert torch.ones(1).is_cpu
+        torch_private.set_function_modes(modes)
+        assert torch.ones(1).is_meta
+        with torch_private.without_function_modes():
+            assert torch.ones(1).is_cpu
+
+
+def test_transformed_tensors():
+    batch, found = torch.arange(6.0).reshape(2, 3), []
+
+    def look(column):
+        with torch_private.hidden():
+            found.append(
+                (torch_private.is_transformed(column), torch_private.untransformed(column))
+            )
+        return column
+
+    torch.vmap(look, in_dims=1)(batch)
+    torch.func.functionalize(look)(batch.T)
+    assert all(is_wrapped and torch.equal(inner, batch.T) for is_wrapped, inner in found)
+    assert not torch_private.is_transformed(batch)
+
+
+def test_batched_gradients_are_recognized():
+    leaf, found = torch.ones(2, requires_grad=True), []
+    result = leaf * 2
+    result.register_hook(lambda one: found.append(torch_private.is_legacy_batched(one)))
+    torch.autograd.grad(result, leaf, torch.eye(2), is_grads_batched=True)
+    assert found == [True]
+
+
+def test_subclasses():
+    rows = [torch.ones(2, 3), torch.zeros(1, 3)]
+    jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    assert all(map(torch.equal, torch_private.jagged_rows(jagged), rows))
+    assert torch_private.overrides_dispatch(jagged)
+    assert not torch_private.overrides_dispatch(nn.Parameter(rows[0]))
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, checkpoint_wrapper])
+def test_wrappers(wrap):
+    model = nn.ReLU()
+    assert torch_private.wrapped_module(wrap(model)) is model
+    assert (torch_private.compiled_module(wrap(model)) is model) == (wrap is torch.compile)
+    assert torch_private.wrapped_module(model) is None
+
+
+def test_a_modules_own_parts():
+    norm = nn.BatchNorm1d(2)
+    assert list(torch_private.own_parameters(norm)) == list(norm.named_parameters())
+    assert list(torch_private.own_buffers(norm)) == list(norm.named_buffers())
+    assert list(torch_private.own_children(nn.Sequential(norm))) == [("0", norm)]
+
+
+def test_registration_hooks(monkeypatch):
+    names = []
+    for hooks in torch_private.REGISTRATION_HOOKS:
+        monkeypatch.setitem(hooks, "test", lambda module, name, part: names.append(name))
+    nn.Sequential(nn.Linear(1, 1, bias=False))
+    assert names == ["weight", "0"]
+
+
+def test_registered_operators():
+    assert torch_private.registered_operator(torch.ops.aten.neg.default) == ("aten.neg", ["self"])
+    assert torch_private.registered_operator(torch.ops.aten.neg) == ("aten.neg", [])
+    assert torch_private.registered_operator(torch.neg) is None
+
+
+def test_dispatch_files_exist():
+    folder = Path(torch.__file__).parent
+    assert [file for file in torch_private.DISPATCH_FILES if not (folder / file).exists()] == []
