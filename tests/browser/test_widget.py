@@ -299,6 +299,17 @@ def test_running_a_cell_again_frees_its_trace_but_not_another_cells(notebook):
     expect(panel.locator(".tm-code")).to_have_text("traced[''].inputs['x'].materialize()")
 
 
+def test_a_reloaded_page_gets_the_widget_back_where_it_was(notebook):
+    widget = notebook.widget(THREE_STEPS)
+    line(widget, "head").click()
+    expect(notebook.run("run.calls[run.widget().selected]")).to_contain_text("model.head")
+    notebook.command("docmanager:save")
+    notebook.page.reload()
+    expect(selected_name(widget)).to_have_text("model.head")
+    expect(materialize(widget, "output")).to_contain_text("Now in head_output")
+    expect(notebook.page.locator(".tracemodel-static")).to_be_hidden()
+
+
 def test_a_restarted_kernel_is_said_and_a_reopened_notebook_shows_the_tree(notebook):
     widget = notebook.widget(THREE_STEPS)
     notebook.command("docmanager:save")

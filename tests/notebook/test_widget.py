@@ -107,6 +107,14 @@ def test_a_sorted_slice_equals_a_stable_sort(keys, start, data):
     assert sorted_slice(np.array(keys), start, stop).tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("distinct", [1, 3, 10_000])
+@pytest.mark.parametrize("start", [0, 50, 9_990])
+def test_a_sorted_slice_of_many_keys(distinct, start):
+    keys = np.random.default_rng(0).integers(distinct, size=10_000).astype(float)
+    expected = np.argsort(keys, kind="stable")[start : start + 50]
+    assert sorted_slice(keys, start, start + 50).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("column", ["std", "min", "zeros", "step", "type", "name"])
 def test_the_table_is_the_dataframe_sorted(column, descending):
@@ -200,6 +208,12 @@ def test_selected_starts_at_the_culprit_and_refuses_unknown_calls():
     assert widget.selected == run["layers.17.mlp"].id
     with pytest.raises(traitlets.TraitError, match="no call"):
         widget.selected = len(run.calls)
+
+
+def test_a_row_shows_the_value_of_a_single_element():
+    widget = traced(nn.Identity(), torch.tensor(-2.5)).widget()
+    (row,) = every_row(widget, "tree", view=widget._screen["place"]["view"])
+    assert (row["single"], row["std"]) == (-2.5, None)
 
 
 def test_a_trace_without_calls_has_a_widget():

@@ -88,6 +88,8 @@ export interface CallLine extends LineBase {
   output: string;
   summary: string;
   std: Figure;
+  /** The value of an output with one element, such as a loss. */
+  single: Figure;
   counts: string;
   culprit: boolean;
   holdsCulprit: boolean;

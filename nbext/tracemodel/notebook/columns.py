@@ -53,7 +53,7 @@ class Columns:
     @cached_property
     def steps(self) -> Column:
         """The steps that have a call, ascending."""
-        return np.unique(self.root_steps)
+        return np.flatnonzero(np.bincount(self.root_steps))
 
     @cached_property
     def first_outputs(self) -> Column:

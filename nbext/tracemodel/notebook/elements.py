@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CHUNK_ELEMENTS = 1 << 20
+CHUNK_ELEMENTS = 1 << 18
 
 
 def drawable(tensor: Tensor) -> tuple[Tensor, str]:

@@ -36,7 +36,8 @@ def histogram(tensor: Tensor) -> Json:
     bins = int(high - low) + 1 if one_each else _BINS
     counts = _counts(np.zeros(1), low, high, bins) * unstored
     for values in real_chunks(tensor):
-        counts += _counts(values[np.isfinite(values)], low, high, bins)
+        finite = values[np.isfinite(values)] if extent.nan or extent.inf else values
+        counts += _counts(finite, low, high, bins)
     firsts = {"firstNan": extent.first_nan, "firstInf": extent.first_inf}
     return {
         "low": low,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -107,7 +108,7 @@ class TraceService:
         return TensorListing(self._columns, **listing).page(page * PAGE_ROWS, PAGE_ROWS)
 
     def magnitudes(self, step: int | None) -> Json:
-        non_finite = (next(iter(self._trees.values()), None) or self._tree(True)).outline.non_finite
+        non_finite = self._tree(True).outline.non_finite
         return {"points": charts.magnitudes(self._columns, step, non_finite)}
 
     def gradients(self, step: int | None) -> Json:
@@ -129,9 +130,13 @@ class TraceService:
         return tensor_table(self._log, TensorListing(self._columns, **listing).slots())
 
     def _tree(self, prune: bool) -> Tree:
+        if not self._trees:
+            self._trees[True] = Tree(Outline(self._log, self._trace._causes()), self._columns)
         if prune not in self._trees:
-            outline = Outline(self._log, self._trace._causes(), prune)
-            self._trees[prune] = Tree(outline, self._columns)
+            # A copy shares what the outline has worked out about the calls.
+            unpruned = copy.copy(self._trees[True].outline)
+            unpruned.prune = False
+            self._trees[False] = Tree(unpruned, self._columns)
         return self._trees[prune]
 
     def _place(self, view: View, selected: int | None) -> Json:

@@ -16,6 +16,7 @@ from tracemodel.notebook.columns import Column, Columns
 
 _STATISTICS = ("mean", "std", "min", "max", "norm")
 _COUNTS = ("zeros", "nan", "inf")
+_SAMPLE_STRIDE = 31
 _LARGEST = np.finfo(np.float64).max
 
 
@@ -51,6 +52,21 @@ def sorted_slice(keys: Column, start: int, stop: int) -> Column:
     stop = min(stop, len(keys))
     if start >= stop:
         return np.empty(0, np.int64)
+    candidates = _candidates(keys, stop)
+    return candidates[_partitioned_slice(keys[candidates], start, stop)]
+
+
+def _candidates(keys: Column, amount: int) -> Column:
+    """Few positions, ascending, among which are those of the `amount` smallest keys."""
+    sample = keys[::_SAMPLE_STRIDE]
+    if len(sample) < amount:
+        return np.arange(len(keys))
+    bound = np.sort(sample)[amount - 1]
+    tied = np.flatnonzero(keys == bound)[:amount]
+    return np.sort(np.concatenate([np.flatnonzero(keys < bound), tied]))
+
+
+def _partitioned_slice(keys: Column, start: int, stop: int) -> Column:
     from_start = np.partition(keys, start)[start:]
     low, high = from_start[0], np.partition(from_start, stop - start - 1)[stop - start - 1]
     lowest = np.flatnonzero(keys == low)[start - np.count_nonzero(keys < low) :]

@@ -72,6 +72,9 @@ def _pairs(texts: dict[str, str]) -> list[tuple[str, str]]:
 
 def _row_json(outline: Outline, row: Row) -> Json:
     log, has_output = outline.log, row.output != NONE
+    is_single = has_output and log.signature_of(row.output).numel == 1
+    # The summary of a complex number is not its value.
+    is_single = is_single and "complex" not in log.signature_of(row.output).dtype
     return {
         "kind": row.kind,
         "call": row.call,
@@ -82,6 +85,7 @@ def _row_json(outline: Outline, row: Row) -> Json:
         "output": tensor_type(log.signature_of(row.output), device=False) if has_output else "",
         "summary": value_line(log, row.output) if has_output else "",
         "std": json_number(log.values[row.output].std) if has_output else None,
+        "single": json_number(log.values[row.output].max) if is_single else None,
         "counts": non_finite_counts(log, row.output) if has_output else "",
         "culprit": row.culprit,
         "holdsCulprit": row.holds_culprit,

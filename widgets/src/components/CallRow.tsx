@@ -29,8 +29,11 @@ export function CallRow({ line }: { line: CallLine }) {
           {line.counts.match(/NaN|-?Inf/)?.[0] ?? "NaN/Inf"}
         </span>
       ) : (
-        <span class="tm-spread" title="The standard deviation of its output">
-          {line.std !== null && `±${brief(line.std)}`}
+        <span
+          class="tm-spread"
+          title={line.single === null ? "The std of its output" : "The value of its output"}
+        >
+          {line.std === null ? brief(line.single) : `±${brief(line.std)}`}
         </span>
       )}
     </>

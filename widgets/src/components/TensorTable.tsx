@@ -61,7 +61,12 @@ export function TensorTable({ listing, shown, onOrder, onMaterialize, onGoTo }: 
   return (
     <div class="tm-tensors" style={{ "--tm-row": `${rowHeight}px` }} ref={frame}>
       {rows.problem && <p class="tm-problem">{rows.problem}</p>}
-      <div class="tm-table" ref={scroller.ref} onScroll={scroller.onScroll}>
+      <div
+        class="tm-table"
+        ref={scroller.ref}
+        onScroll={scroller.onScroll}
+        onWheel={scroller.onWheel}
+      >
         <table
           class={classes(rows.stale && "tm-stale", stacked && "tm-stacked")}
           aria-label={listing.call === null ? "All tensors" : "Tensors of the call"}

@@ -97,6 +97,7 @@ export function TreeList<Node extends TreeNode>(props: Props<Node>) {
       tabIndex={0}
       ref={scroller.ref}
       onScroll={scroller.onScroll}
+      onWheel={scroller.onWheel}
       onKeyDown={onKeyDown}
     >
       <div style={{ height: `${before}px` }} />

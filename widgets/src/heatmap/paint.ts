@@ -2,7 +2,7 @@ import type { Colours } from "./colours";
 import type { Tile } from "./tile";
 
 const MOST_RINGS = 60;
-const RING_RADIUS = 6;
+const RING_RADIUS = 8;
 
 export function paint(
   canvas: HTMLCanvasElement,
@@ -66,11 +66,14 @@ function write(
 function ring(context: CanvasRenderingContext2D, tile: Tile, colours: Colours, centre: Centre) {
   const cells = [...tile.values.keys()].filter((cell) => !Number.isFinite(tile.values[cell]));
   if (cells.length > MOST_RINGS) return;
-  context.lineWidth = 2;
   for (const cell of cells) {
-    context.strokeStyle = String(colours.of(tile.values[cell] as number));
     context.beginPath();
     context.arc(...centre(cell), RING_RADIUS, 0, 2 * Math.PI);
+    context.lineWidth = 7;
+    context.strokeStyle = "#fff";
+    context.stroke();
+    context.lineWidth = 3;
+    context.strokeStyle = String(colours.of(tile.values[cell] as number));
     context.stroke();
   }
 }

@@ -42,6 +42,17 @@ export function useScroller({ rowHeight = ROW_HEIGHT, header = false, firstRow =
   return {
     ref,
     onScroll,
+    /** Where the rows are compressed, the wheel is slowed to match, so that it skips none. */
+    onWheel(event: WheelEvent) {
+      const compression = rowsPerPixel() * rowHeight;
+      if (!ref.current || length.current * rowHeight <= TALLEST) return;
+      if (event.ctrlKey || event.shiftKey || Math.abs(event.deltaX) >= Math.abs(event.deltaY))
+        return;
+      const before = ref.current.scrollTop;
+      ref.current.scrollTop +=
+        Math.sign(event.deltaY) * Math.ceil(Math.abs(event.deltaY) / compression);
+      if (ref.current.scrollTop !== before) event.preventDefault();
+    },
     start,
     stop,
     /** The rows to draw of `total`, and the empty space before and after them. */
