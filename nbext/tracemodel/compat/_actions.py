@@ -1,0 +1,137 @@
+"""The user's actions before and after each forward, and the context that they are given."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeAlias
+
+from torch import nn
+
+from tracemodel.capture.invocation import Invocation
+from tracemodel.capture.threads import unobserved
+from tracemodel.log.errors import OptionError
+
+Action: TypeAlias = "Callable[[nn.Module, Any, DebuggerContext], object]"
+Test: TypeAlias = Callable[[nn.Module, Any], object]
+
+
+class Filter:
+    """Chooses modules. Override `filter`; this one lets all through."""
+
+    def filter(self, module: nn.Module, data: Any) -> bool:
+        """`data` is what the action would get, or `None` when `enable_debug` asks."""
+        return True
+
+    def __call__(self, module: nn.Module, data: Any = None) -> bool:
+        return self.filter(module, data)
+
+
+class _Position(threading.local):
+    def __init__(self) -> None:
+        self.running: list[Invocation] = []
+        self.counts = [0]
+        """At each level, and one below the innermost: how many calls have begun there."""
+        self.is_before = True
+
+
+class DebuggerContext:
+    """Where the run stands. The model itself is no part of it: only its submodules are."""
+
+    def __init__(self, log_folder: Path) -> None:
+        self._log_folder = log_folder
+        self._before: list[tuple[Test, Action]] = []
+        self._after: list[tuple[Test, Action]] = []
+        self._position = _Position()
+
+    def register_pre_forward_action(self, filter: Filter | Test | None, action: Action) -> None:
+        """Call `action(module, args, context)` before each forward that `filter` lets through."""
+        self._before.append(_checked(filter, action))
+
+    def register_after_forward_action(self, filter: Filter | Test | None, action: Action) -> None:
+        """Call `action(module, [args, output], context)` after it. If it raised, with `None`."""
+        self._after.append(_checked(filter, action))
+
+    def get_log_folder(self) -> Path:
+        """This rank's folder. Actions may put files of their own in it."""
+        return self._log_folder
+
+    def check_in_pre_forward(self) -> bool:
+        return self._position.is_before
+
+    def get_current_modules_tree(self) -> list[str]:
+        """The `name`, or else the class, of each running module, outermost first."""
+        return [_name_of(invocation.subject) for invocation in self._position.running]
+
+    def get_module_indices_tree(self) -> list[int]:
+        """Each running module's position among its siblings, from 1, and then its child count."""
+        return list(self._position.counts)
+
+    def get_current_model_loop_index(self) -> int:
+        """One more than the number of outermost submodule calls so far; 0 before the first."""
+        begun = self._position.counts[0]
+        return begun + 1 if begun else 0
+
+
+class ActionRunner:
+    """An observer rather than a recorder's listener, since what actions raise is the user's."""
+
+    wants_operators = False
+
+    def __init__(self, context: DebuggerContext, chosen: Iterable[nn.Module]) -> None:
+        self._context = context
+        self._chosen = {id(module): module for module in chosen}
+
+    def enter(self, invocation: Invocation, caller: FrameType) -> None:
+        if id(invocation.subject) in self._chosen:
+            position = self._context._position
+            position.running.append(invocation)
+            position.counts[-1:] = position.counts[-1] + 1, 0
+            self._run(invocation.subject, invocation.args, is_before=True)
+
+    def leave(self, invocation: Invocation, output: object) -> None:
+        position = self._context._position
+        if not position.running or position.running[-1] is not invocation:
+            return
+        try:
+            self._run(invocation.subject, [invocation.args, output], is_before=False)
+        finally:
+            position.running.pop()
+            position.counts.pop()
+
+    def fail(self, invocation: Invocation, error: BaseException) -> None:
+        try:
+            self.leave(invocation, None)
+        except Exception as second:
+            # An action that trips over the missing output must not hide the model's own error.
+            note = f"An after-forward action then raised {type(second).__name__}: {second}"
+            notes = getattr(error, "__notes__", [])
+            error.__notes__ = notes if note in notes else [*notes, note]
+
+    def watch_backward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return nullcontext(lambda gradients: None)
+
+    def _run(self, module: nn.Module, data: Any, *, is_before: bool) -> None:
+        context = self._context
+        context._position.is_before = is_before
+        with unobserved():
+            for test, action in list(context._before if is_before else context._after):
+                if test(module, data):
+                    action(module, data, context)
+
+
+def _checked(filter: object, action: Action) -> tuple[Test, Action]:
+    test = Filter() if filter is None else getattr(filter, "filter", filter)
+    if isinstance(filter, type) or not callable(test):
+        raise OptionError(f"filter must be a Filter object or a function, not {filter!r}.")
+    if not callable(action):
+        raise OptionError(f"action must be a function of module, data and context: {action!r}.")
+    return test, action
+
+
+def _name_of(module: nn.Module) -> str:
+    name = getattr(module, "name", None)
+    return name if isinstance(name, str) else type(module).__name__

@@ -1,0 +1,110 @@
+"""Prints arguments and results while they are alive, as transformers' debugger does.
+
+A log would not give the same text: it shortens reprs, and the last digits of a mean depend on
+the tensor's strides and device, which a copy loses.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracemodel.capture import elements, torch_private
+from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS
+from tracemodel.capture.invocation import Invocation, OpenCall, Seen
+from tracemodel.formats.transformers import printing
+from tracemodel.formats.transformers.tree import Printed, Transcript
+from tracemodel.log.rows import NONE
+
+_ADDRESS = re.compile(r"(?<= at 0x)[0-9a-fA-F]+")
+_GRAPH = re.compile(r",\s+grad_fn=<\w+>")
+_NODES = {
+    "mean": "MeanBackward0",
+    "std": "StdBackward0",
+    "min": "MinBackward1",
+    "max": "MaxBackward1",
+}
+
+
+class Transcriber:
+    """A `Listener` that fills a `Transcript`."""
+
+    def __init__(self, transcript: Transcript, *, use_repr: bool) -> None:
+        self._transcript = transcript
+        self._use_repr = use_repr
+
+    def entered(self, invocation: Invocation, call: OpenCall) -> None:
+        if call.row != NONE:
+            printer = self._printer(invocation, call.inputs)
+            args, kwargs = printer.item(invocation.args), printer.item(invocation.kwargs)
+            self._transcript.inputs[call.row] = args, kwargs
+
+    def left(self, invocation: Invocation, call: OpenCall, output: object) -> None:
+        # A `None` that was returned and a call that raised look alike here, but not in the log.
+        if call.row != NONE and output is not None:
+            self._transcript.outputs[call.row] = self._printer(invocation, call.outputs).item(
+                output
+            )
+
+    def _printer(self, invocation: Invocation, seen: Sequence[Seen]) -> _Printer:
+        # transformers turns gradients off within the model's submodules, but not around them.
+        is_shallow = invocation.parent is None or invocation.parent.parent is None
+        return _Printer(seen, self._use_repr, shows_graph=is_shallow and torch.is_grad_enabled())
+
+
+class _Printer:
+    def __init__(self, seen: Sequence[Seen], use_repr: bool, *, shows_graph: bool) -> None:
+        self._slots = {id(tensor): slot for slot, _, tensor in seen}
+        self._use_repr = use_repr
+        self._shows_graph = shows_graph
+
+    def item(self, item: Any, inside: tuple[int, ...] = ()) -> Any:
+        if isinstance(item, Tensor) and id(item) in self._slots:
+            return self._tensor(item)
+        if not isinstance(item, list | tuple | dict):
+            return _text(item)
+        if id(item) in inside or len(inside) > DEEPEST:
+            return "…"
+        inside = (*inside, id(item))
+        if isinstance(item, dict):
+            pairs = islice(item.items(), MOST_ITEMS)
+            return {_key(key): self.item(part, inside) for key, part in pairs}
+        return [self.item(part, inside) for part in islice(item, MOST_ITEMS)]
+
+    def _tensor(self, live: Tensor) -> Printed:
+        slot = self._slots[id(live)]
+        try:
+            with torch_private.hidden():
+                tensor = elements.unwrap(live)
+                if not tensor.is_meta:
+                    # Raises for what cannot be read safely, such as a tensor with freed memory.
+                    elements.content_of(tensor)
+                tensor = tensor if tensor.is_leaf else tensor.detach()
+                lines = printing.printed_lines(tensor) if self._use_repr else None
+                statistics = printing.statistics_of(tensor.detach())
+        except (elements.Unreadable, RuntimeError, ValueError):
+            return Printed(slot, None, None)
+        if statistics and self._shows_graph and tensor.requires_grad:
+            # Really making these nodes would upset activation checkpointing.
+            statistics = {
+                name: f"{text[:-1]}, grad_fn=<{_NODES[name]}>)" for name, text in statistics.items()
+            }
+        return Printed(slot, lines, statistics)
+
+
+def _key(key: object) -> object:
+    return key if key is None or isinstance(key, str | int | float) else _text(key)
+
+
+def _text(item: object) -> str:
+    try:
+        with torch_private.hidden(), printing.scientific():
+            text = repr(item)
+    except Exception:
+        return f"{type(item).__name__}(…)"
+    return text if isinstance(item, str) else _GRAPH.sub("", _ADDRESS.sub("XXXXXXXX", text))

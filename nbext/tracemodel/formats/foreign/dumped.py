@@ -1,0 +1,94 @@
+"""A tensor as another tool's dump describes it, and the file that may hold its elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tracemodel.formats.foreign.documents import Damage
+from tracemodel.log.errors import TensorUnavailable, TraceFormatError
+from tracemodel.log.packing import copy_to_host
+from tracemodel.log.rows import Signature, Summary
+
+_PRINTING_ERROR = 0.01
+"""How far a printed extreme may be from the true one, with as few as three digits."""
+
+
+class DamagedTensorError(TensorUnavailable, TraceFormatError):
+    """A tensor's file is unreadable, or does not hold what the dump says."""
+
+
+@dataclass(frozen=True)
+class Dumped:
+    signature: Signature
+    summary: Summary
+    read: Callable[[], Tensor] | None = None
+    """Gives the exact elements as a new, contiguous CPU tensor."""
+    size: int = 0
+    """The bytes that they take on disk."""
+    checksum: str = ""
+
+
+def signature_from(shape: list[int] | None, dtype: str) -> Signature:
+    """No dump tells the device. `dtype` is torch's repr."""
+    dtype = dtype.removeprefix("torch.")
+    if shape is None:
+        return Signature(None, dtype, "", None)
+    if any(type(length) is not int or length < 0 for length in shape) or math.prod(shape) >> 62:
+        raise Damage(f"{shape} is not the shape of a tensor")
+    return Signature(tuple(shape), dtype, "", math.prod(shape))
+
+
+def file_within(folder: Path, name: str) -> Path | None:
+    """The file that a dump names, or `None` if it is gone."""
+    file = folder / name
+    try:
+        if file.resolve().parent != folder.resolve():
+            raise Damage(f"the tensor file {name!r} lies outside {folder}")
+        return file if file.is_file() else None
+    except (OSError, RuntimeError, ValueError):
+        raise Damage(f"{name[:300]!r} cannot be the name of a tensor file") from None
+
+
+def with_file(dumped: Dumped, file: Path | None, load: Callable[[Path], object]) -> Dumped:
+    if file is None:
+        return dumped
+    # The working directory may have changed by the time someone asks.
+    place = file.absolute()
+    signature, summary, size = dumped.signature, dumped.summary, file.stat().st_size
+    return Dumped(signature, summary, lambda: _read(place, load, dumped), size, dumped.checksum)
+
+
+def _read(file: Path, load: Callable[[Path], object], dumped: Dumped) -> Tensor:
+    try:
+        tensor = load(file)
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"it holds a {type(tensor).__name__}, not a tensor")
+        _check_type(tensor, dumped.signature)
+        tensor = copy_to_host(tensor.detach())
+        _check_extremes(tensor, dumped.summary)
+    except Exception as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise DamagedTensorError(f"{file} cannot be used: {cause}") from error
+    return tensor
+
+
+def _check_type(tensor: Tensor, signature: Signature) -> None:
+    found = signature_from(list(tensor.shape), str(tensor.dtype))
+    if (found.shape, found.dtype) != (signature.shape, signature.dtype):
+        raise ValueError(f"it holds {found.dtype} of shape {found.shape}, unlike the dump's entry")
+
+
+def _check_extremes(tensor: Tensor, summary: Summary) -> None:
+    """Both tools overwrite files in place, so one can be left from another call or run."""
+    if math.isnan(summary.min + summary.max) or summary.nan or summary.inf or tensor.is_complex():
+        return
+    found = map(float, torch.aminmax(tensor if tensor.dtype == torch.float32 else tensor.double()))
+    for one, stated in zip(found, (summary.min, summary.max), strict=True):
+        if not math.isclose(one, stated, rel_tol=_PRINTING_ERROR, abs_tol=1e-37):
+            raise ValueError("its values contradict the dump's statistics; was it overwritten?")

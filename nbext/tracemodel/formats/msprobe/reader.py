@@ -1,0 +1,152 @@
+"""Opens an msprobe dump as a log."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tracemodel.formats.foreign.builder import LogBuilder
+from tracemodel.formats.foreign.documents import Damage, LazyLogs, blaming, expect, read_document
+from tracemodel.formats.msprobe import layout, nesting
+from tracemodel.formats.msprobe.backward import BackwardReader
+from tracemodel.formats.msprobe.names import Name, parse_name, site_for
+from tracemodel.formats.msprobe.parsing import parse
+from tracemodel.formats.msprobe.stacks import Stack, Stacks, read_stacks
+from tracemodel.log.log import Log
+from tracemodel.log.progress import progress
+from tracemodel.log.rows import NONE
+
+_WHY_MISSING = (
+    f'The dump does not hold its values. msprobe saves them in {layout.TENSORS} with task "tensor".'
+)
+
+
+def read(path: Path) -> Mapping[int, Log]:
+    ranks = layout.dumps_by_rank(path)
+    return LazyLogs({rank: partial(_read_steps, dumps) for rank, dumps in ranks.items()})
+
+
+def _read_steps(dumps: list[layout.Dump]) -> Log:
+    builder = LogBuilder(_WHY_MISSING)
+    for dump in progress(dumps, len(dumps), "Loading"):
+        _StepReader(builder, dump).read()
+    return builder.log
+
+
+class _StepReader:
+    def __init__(self, builder: LogBuilder, dump: layout.Dump) -> None:
+        files = dump.files
+        self._builder = builder
+        self._dump = dump
+        self._entries = _read_entries(files["dump"]) if "dump" in files else {}
+        self._construct = nesting.read_construct(files["construct"]) if "construct" in files else {}
+        self._stacks = read_stacks(files["stack"]) if "stack" in files else Stacks({}, False)
+        role = "dump" if self._entries else "construct" if self._construct else "stack"
+        self._file = files.get(role) or next(iter(files.values()))
+        self._names = self._parse_names(self._entries or self._construct or self._stacks.by_name)
+        self._calls: dict[Name, int] = {}
+
+    def read(self) -> None:
+        children: dict[str | None, list[str]] = defaultdict(list)
+        for text, parent in self._parents().items():
+            children[parent].append(text)
+        with blaming(self._file):
+            for text in children[None]:
+                self._add(text, NONE, children)
+            self._add_backward()
+
+    def _parse_names(self, texts: Iterable[str]) -> dict[str, Name]:
+        parsed = {text: parse_name(text) for text in texts}
+        names = {text: name for text, name in parsed.items() if name is not None}
+        if unknown := [text for text in parsed if text not in names]:
+            with blaming(self._file):
+                if not names:
+                    raise Damage(f"{unknown[0][:80]!r} is not the name of a module or an operator")
+            self._builder.log.notify(
+                f"Entries of {self._file.name} that name no module or operator were left out, "
+                f"such as {unknown[0][:80]!r}."
+            )
+        return names
+
+    def _parents(self) -> nesting.Parents:
+        # A dump of the backward pass alone has no forward entries, but their calls did happen.
+        calls = {text: name for text, name in self._names.items() if name.phase == "forward"} or {
+            str(name.in_phase("forward")): name.in_phase("forward")
+            for name in reversed(self._names.values())
+            if name.phase == "backward"
+        }
+        if self._construct:
+            return nesting.by_construct(calls, self._construct)
+        if any(stack.module_calls for stack in self._stacks.by_name.values()):
+            is_in_order = bool(self._entries) or self._stacks.is_in_order
+            return nesting.by_frames(calls, self._stacks, is_in_order=is_in_order)
+        return nesting.by_paths(calls) if self._entries else dict.fromkeys(calls)
+
+    def _add(self, text: str, parent: int, children: dict[str | None, list[str]]) -> None:
+        builder, name, entry = self._builder, parse_name(text), self._entries.get(text, {})
+        assert name is not None
+        site = site_for(name, self._path_around(text, parent))
+        frames = self._stacks.by_name.get(text, Stack()).frames
+        call = self._calls[name] = builder.add_call(site, parent, self._dump.step, frames)
+        if parent != NONE and name.is_module:
+            builder.log.site_of(parent).has_submodules = True
+        if "input_args" in entry or "input_kwargs" in entry:
+            args = self._list(text, "input_args")
+            builder.add_inputs(call, args, self._dict(entry.get("input_kwargs"), text))
+        builder.add_parameters(call, self._dict(entry.get("parameters"), text))
+        for child in children.get(text, ()):
+            self._add(child, call, children)
+        if "output" in entry:
+            outputs = self._list(text, "output")
+            builder.add_output(call, _result(name, outputs))
+
+    def _path_around(self, text: str, parent: int) -> str:
+        """The module that ran an operator is named even where it was not dumped itself."""
+        around = parse_name(self._construct.get(text) or "")
+        if around is not None and around.is_module:
+            return around.path
+        return "" if parent == NONE else self._builder.log.site_of(parent).path
+
+    def _add_backward(self) -> None:
+        names = [(text, name) for text, name in self._names.items() if name.phase != "forward"]
+        if not (names and self._entries):
+            return
+        reader = BackwardReader(self._builder, self._calls)
+        for text, name in names:
+            if name.phase == "backward":
+                reader.add_backward(name, self._list(text, "input"), self._list(text, "output"))
+            else:
+                reader.add_parameter_gradients(name, self._dict(self._entries[text], text))
+        reader.finish()
+
+    def _list(self, text: str, key: str) -> list[Any]:
+        items = expect(self._entries[text].get(key) or [], list, f"{key} of {text}")
+        return [self._parse(item, text) for item in items]
+
+    def _dict(self, group: object, text: str) -> dict[str, Any]:
+        items = expect(group or {}, dict, f"the named tensors of {text}")
+        return {key: self._parse(item, text) for key, item in items.items()}
+
+    def _parse(self, item: object, text: str) -> Any:
+        try:
+            # Not `dump_data_dir`: that is where the dump was made, and it may have been moved.
+            return parse(item, self._dump.folder / layout.TENSORS)
+        except Damage as damage:
+            raise Damage(f"in {text}, {damage}") from None
+
+
+def _read_entries(file: Path) -> dict[str, dict[str, Any]]:
+    document = read_document(file)
+    with blaming(file):
+        data = expect(document.get("data"), dict, "data")
+        return {text: expect(entry, dict, text) for text, entry in data.items()}
+
+
+def _result(name: Name, outputs: list[Any]) -> Any:
+    if name.kind == "Distributed":
+        # msprobe lists a collective's other arguments after the one that it wrote to.
+        outputs = [item for item in outputs if not isinstance(item, str)] or outputs
+    return outputs[0] if len(outputs) == 1 else outputs

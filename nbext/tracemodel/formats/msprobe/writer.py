@@ -1,0 +1,199 @@
+"""Writes a log as an msprobe dump."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tracemodel.formats.foreign import contents
+from tracemodel.formats.foreign.documents import opens_with
+from tracemodel.formats.foreign.staging import Stage, staging
+from tracemodel.formats.msprobe import layout, stacks
+from tracemodel.formats.msprobe.describing import Describer
+from tracemodel.formats.msprobe.names import Name, operator_name
+from tracemodel.log.errors import TraceFormatError
+from tracemodel.log.log import Log
+from tracemodel.log.progress import progress
+from tracemodel.log.rows import NONE, Role, Site
+
+_OURS = r'"producer"\s*:\s*"tracemodel"'
+_DATA_NAME = re.compile(rb'"data_name":\s*"([^"/\\]+\.pt)"')
+
+
+def write(log: Log, folder: Path) -> None:
+    """Replaces this rank's part of a dump that we wrote earlier, but never one of msprobe's."""
+    earlier = _earlier_dumps(folder, log.rank)
+    steps = defaultdict(list)
+    for call, step in enumerate(log.calls.column("step").tolist()):
+        steps[step].append(call)
+    has_tensors = bool(log.store.kept())
+    with staging(folder) as stage:
+        for step, calls in progress(steps.items() or [(0, [])], len(steps), "Saving"):
+            within = f"step{step}/rank{log.rank}"
+            tensors = folder.absolute() / within / layout.TENSORS if has_tensors else None
+            _StepWriter(log, stage, within, calls).write(tensors)
+        stage.publish([file for dump in earlier for file in _files_of(dump)])
+    for dump in earlier:
+        for emptied in (dump.folder / layout.TENSORS, dump.folder, dump.folder.parent):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
+
+
+class _StepWriter:
+    def __init__(self, log: Log, stage: Stage, within: str, calls: list[int]) -> None:
+        self._log = log
+        self._stage = stage
+        self._within = within
+        self._describer = Describer(log, stage, f"{within}/{layout.TENSORS}")
+        self._names = _name_calls(log, calls)
+        self._data: dict[str, Any] = {}
+        self._construct: dict[str, str | None] = {}
+
+    def write(self, tensors: Path | None) -> None:
+        order = _in_order_of_return(self._log, list(self._names))
+        for call in order:
+            self._add_forward(call)
+        for call in reversed(self._names):
+            self._add_backward(call)
+        frames = {
+            str(self._names[call]): tuple(self._log.frames_of(self._log.calls[call].stack))
+            for call in order
+        }
+        documents = {
+            "dump": {**self._header(tensors), "data": self._data},
+            "stack": stacks.grouped(frames),
+            # msprobe leaves it empty when it records no modules.
+            "construct": self._construct if self._level() != "L1" else {},
+        }
+        for stem, document in documents.items():
+            self._stage.add_json(self._within, stem, ".json", document, indent=1)
+
+    def _header(self, tensors: Path | None) -> dict[str, Any]:
+        return {
+            "producer": "tracemodel",
+            "task": "statistics" if tensors is None else "tensor",
+            "level": self._level(),
+            "framework": "pytorch",
+            "dump_data_dir": None if tensors is None else str(tensors),
+        }
+
+    def _level(self) -> str:
+        kinds = {name.is_module for name in self._names.values()}
+        return "mix" if len(kinds) == 2 else "L1" if False in kinds else "L0"
+
+    def _add_forward(self, call: int) -> None:
+        name, describe = self._names[call], self._describer.item
+        args, kwargs = contents.inputs_of(self._log, call)
+        entry = {
+            "input_args": describe(args, f"{name}.input"),
+            "input_kwargs": describe(kwargs, f"{name}.input"),
+        }
+        if (outputs := _outputs(self._log, call)) is not None:
+            entry["output"] = describe(outputs, f"{name}.output")
+        if name.is_module:
+            entry["parameters"] = describe(_parameters(self._log, call), f"{name}.parameters")
+        self._add(call, "forward", entry)
+
+    def _add_backward(self, call: int) -> None:
+        log, describe = self._log, self._describer.item
+        if not log.slots_of(call, Role.GRAD):
+            return
+        self._add_parameter_gradients(call)
+        name = self._names[call].in_phase("backward")
+        incoming = [_gradient(log, item) for item in _outputs(log, call) or []]
+        if any(incoming):
+            entry = {"input": describe(incoming, f"{name}.input"), "output": self._made(call, name)}
+            self._add(call, "backward", entry)
+
+    def _made(self, call: int, name: Name) -> list[Any]:
+        """A live trace has the gradient that a call made only if NaN or Inf was born in it."""
+        log = self._log
+        produced = [_gradient(log, item) for item in contents.inputs_of(log, call)[0]]
+        if any(produced):
+            return list(self._describer.item(produced, f"{name}.output"))
+        faults = [one for one in log.backward_faults if one.call == call and not one.outside]
+        if faults and not name.is_module and len(log.slots_of(call, Role.INPUT)) == 1:
+            return [self._describer.tensor(faults[0].value, f"{name}.output.0")]
+        return []
+
+    def _add_parameter_gradients(self, call: int) -> None:
+        name = self._names[call].in_phase("parameters_grad")
+        gradients = {
+            parameter: [self._describer.item(gradient, f"{name}.{parameter}")]
+            for parameter, held in _parameters(self._log, call).items()
+            # Every call of a module holds the same sum over all of them.
+            if name.number == 0 and (gradient := _gradient(self._log, held)) is not None
+        }
+        if gradients:
+            self._data[str(name)] = gradients
+
+    def _add(self, call: int, phase: str, entry: dict[str, Any]) -> None:
+        text = str(self._names[call].in_phase(phase))
+        parent = self._names.get(self._log.calls[call].parent)
+        self._data[text] = entry
+        self._construct[text] = None if parent is None else str(parent.in_phase(phase))
+
+
+def _name_calls(log: Log, calls: list[int]) -> dict[int, Name]:
+    """As in msprobe, a model has no entry of its own, and several models are numbered."""
+    parts = (site for site in log.sites if site.kind == "module" and site.path)
+    models = list(dict.fromkeys(site.model for site in parts))
+    names, counts = {}, Counter[Name]()
+    for call in calls:
+        site = log.site_of(call)
+        if site.kind == "op" or site.path or site.model not in models:
+            name = operator_name(site) if site.kind == "op" else _module_name(site, models)
+            names[call] = name._replace(number=counts[name])
+            counts[name] += 1
+    return names
+
+
+def _module_name(site: Site, models: list[str]) -> Name:
+    prefix = f"{models.index(site.model)}." if len(models) > 1 and site.path else ""
+    return Name("Module", prefix + site.path, site.type or "Module", None)
+
+
+def _in_order_of_return(log: Log, calls: list[int]) -> list[int]:
+    """Children before their parents."""
+    ends = {call: call for call in calls}
+    for call in reversed(calls):
+        if (parent := log.calls[call].parent) in ends:
+            ends[parent] = max(ends[parent], ends[call])
+    return sorted(calls, key=lambda call: (ends[call], -call))
+
+
+def _outputs(log: Log, call: int) -> list[Any] | None:
+    output = contents.output_of(log, call)
+    return output if output is None or isinstance(output, list) else [output]
+
+
+def _parameters(log: Log, call: int) -> dict[str, contents.Held]:
+    slots = log.slots_of(call, Role.PARAMETER)
+    return {log.names[log.slots[slot].name]: contents.Held(slot) for slot in slots}
+
+
+def _gradient(log: Log, item: object) -> contents.Held | None:
+    slot = log.grad_of(item.slot) if isinstance(item, contents.Held) else NONE
+    return None if slot == NONE else contents.Held(slot)
+
+
+def _earlier_dumps(folder: Path, rank: int) -> list[layout.Dump]:
+    dumps = [dump for dump in layout.dumps_at(folder) if dump.rank == rank]
+    for dump in dumps:
+        is_in_place = dump.folder.parent.parent == folder.absolute()
+        if not (is_in_place and opens_with(dump.folder / "dump.json", _OURS)):
+            raise TraceFormatError(
+                f"{dump.folder} holds a dump that saving here would overwrite or mix with. "
+                "Save to another folder."
+            )
+    return dumps
+
+
+def _files_of(dump: layout.Dump) -> Iterator[Path]:
+    yield from dump.files.values()
+    for name in _DATA_NAME.findall(dump.files["dump"].read_bytes()):
+        yield dump.folder / layout.TENSORS / name.decode("latin-1")

@@ -1,0 +1,102 @@
+"""Reads tensors back from the text that transformers' debugger prints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tracemodel.formats.foreign import statistics
+from tracemodel.formats.foreign.documents import Damage, expect
+from tracemodel.formats.foreign.dumped import Dumped, signature_from, with_file
+from tracemodel.formats.transformers.printing import STATISTICS
+from tracemodel.log.packing import dtype_named
+from tracemodel.log.rows import Signature
+
+_NUMBER = r"-?(?:nan|inf|[0-9]+\.?[0-9]*(?:e[-+]?[0-9]+)?)"
+_STATISTIC = re.compile(rf"\w+\(\s*({_NUMBER}|\.\.\.)\s*[,)]")
+_ELEMENT = re.compile(rf"{_NUMBER}|True|False")
+_SHAPE = re.compile(r"torch\.Size\((?:\[((?:[0-9]{1,19}(?:, )?)*)\]|\?|\[.*None.*\])\)")
+
+FileFinder = Callable[[str], Path | None]
+
+
+def parse(item: Any, find_file: FileFinder) -> Any:
+    """The same nesting, with a `Dumped` for each tensor."""
+    if isinstance(item, list):
+        return [parse(part, find_file) for part in item]
+    if not isinstance(item, dict):
+        return item
+    if is_tensor(item):
+        return _tensor(item, find_file)
+    return {key: parse(part, find_file) for key, part in item.items()}
+
+
+def is_tensor(item: dict[str, Any]) -> bool:
+    # A `torch.Size` that is an argument is written as a list, so this text is no user's.
+    shape = item.get("shape")
+    return isinstance(shape, str) and shape.startswith("torch.Size(")
+
+
+def _tensor(entry: dict[str, Any], find_file: FileFinder) -> Dumped:
+    dtype = expect(entry.get("dtype"), str, "a tensor's dtype")
+    signature = signature_from(_shape(entry["shape"]), dtype)
+    cells = {name: _statistic(entry[name], name) for name in STATISTICS if name in entry}
+    plain = {name: cell for name, cell in cells.items() if cell is not None}
+    dumped = Dumped(signature, statistics.summary_from(plain, signature.dtype))
+    value = entry.get("value")
+    if isinstance(value, str):
+        return with_file(dumped, find_file(value), _load)
+    if value is None or (plain and statistics.is_proven_finite(dumped.summary)):
+        return dumped
+    lines = expect(value, list, "a tensor's value")
+    return _with_printed(dumped, " ".join(expect(line, str, "a printed line") for line in lines))
+
+
+def _shape(text: str) -> list[int] | None:
+    match = _SHAPE.fullmatch(text)
+    if match is None:
+        raise Damage(f"{text[:80]!r} is not the shape of a tensor")
+    return None if match[1] is None else [int(one) for one in re.findall("[0-9]+", match[1])]
+
+
+def _statistic(text: object, name: str) -> float | None:
+    """`None` for a tensor on the meta device."""
+    match = _STATISTIC.match(expect(text, str, f"a tensor's {name}"))
+    if match is None:
+        raise Damage(f"a tensor's {name} should read like 'tensor(0.)', but is {str(text)[:80]!r}")
+    return None if match[1] == "..." else float(match[1])
+
+
+def _with_printed(dumped: Dumped, text: str) -> Dumped:
+    """A full print counts the NaN, and is exact for integers. Printed floats are rounded."""
+    tensor = _printed_tensor(text, dumped.signature)
+    if tensor is None:
+        return dumped
+    read = tensor.clone if statistics.is_whole(dumped.signature.dtype) else None
+    return Dumped(dumped.signature, statistics.measure(tensor), read, checksum=text)
+
+
+def _printed_tensor(text: str, signature: Signature) -> Tensor | None:
+    body = re.split(r"\w+=", text.partition("(")[2])[0]
+    words = _ELEMENT.findall(body)
+    if "..." in body or "j" in body or len(words) != signature.numel or signature.shape is None:
+        return None
+    try:
+        if statistics.is_whole(signature.dtype):
+            whole = [word == "True" if word.isalpha() else int(word) for word in words]
+            flat = torch.tensor(whole, dtype=dtype_named(signature.dtype), device="cpu")
+        else:
+            flat = torch.tensor([float(word) for word in words], dtype=torch.float64, device="cpu")
+    except (RuntimeError, ValueError):
+        raise Damage(f"{text[:80]!r} is not a printed tensor of {signature.dtype}") from None
+    return flat.reshape([length or 0 for length in signature.shape])
+
+
+def _load(file: Path) -> Tensor | None:
+    return load_file(file).get("data")

@@ -1,0 +1,133 @@
+"""Opens the files of transformers' debugger as a log."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tracemodel.formats.foreign.builder import LogBuilder
+from tracemodel.formats.foreign.documents import (
+    LazyLogs,
+    blaming,
+    expect,
+    opens_with,
+    read_document,
+)
+from tracemodel.formats.foreign.dumped import file_within
+from tracemodel.formats.transformers import layout, parsing
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, Failure, Site
+
+_WHY_MISSING = (
+    "The dump does not hold its exact values. They are in the safetensors files that the debugger "
+    "writes with use_repr=False, unless a later call of the same module overwrote them; "
+    "load the folder or its FULL_TENSORS file."
+)
+_RANK = re.compile(r"rank([0-9]+)")
+
+
+def recognizes(path: Path) -> bool:
+    if path.is_dir():
+        return bool(_trees_by_rank(path))
+    start = r'"(module_path|children|inputs)"\s*:'
+    return layout.stem_of(path) is not None or opens_with(path, start)
+
+
+def read(path: Path) -> Mapping[int, Log]:
+    ranks = _trees_by_rank(path) if path.is_dir() else {_rank_of(path.parent): [path]}
+    return LazyLogs({rank: partial(_read_trees, files) for rank, files in ranks.items()})
+
+
+def _trees_by_rank(folder: Path) -> dict[int, list[Path]]:
+    places = [*(one for one in folder.glob("rank*") if _RANK.fullmatch(one.name)), folder]
+    trees = ((place, list(layout.trees_in(place).values())) for place in places)
+    return {_rank_of(place): files for place, files in trees if files}
+
+
+def _rank_of(folder: Path) -> int:
+    match = _RANK.fullmatch(folder.absolute().name)
+    return int(match[1]) if match else 0
+
+
+def _read_trees(files: list[Path]) -> Log:
+    builder, steps = LogBuilder(_WHY_MISSING), Counter[str]()
+    for file in files:
+        tree = read_document(file)
+        with blaming(file):
+            root = expect(tree.get("module_path"), str, "module_path")
+            _TreeReader(builder, file, tree, steps[root]).add(tree, NONE)
+        steps[root] += 1
+    return builder.log
+
+
+class _TreeReader:
+    def __init__(self, builder: LogBuilder, file: Path, tree: dict[str, Any], step: int) -> None:
+        self._builder = builder
+        self._folder = file.parent
+        self._step = step
+        self._mentions = Counter(_files_named_in(tree))
+        self._parent_outputs = iter(_parent_outputs(file, tree))
+
+    def add(self, node: dict[str, Any], parent: int) -> int:
+        name = expect(node.get("module_path"), str, "module_path")
+        children = expect(node.get("children", []), list, f"the children of {name}")
+        output = next(self._parent_outputs, None) if children else None
+        model, _, path = name.partition(".")
+        # Only the outermost class has its name in the files.
+        site = Site("module", model, path, "" if path else model, has_submodules=bool(children))
+        call = self._builder.add_call(site, parent, self._step)
+        self._add_inputs(call, expect(node.get("inputs", {}), dict, f"the inputs of {name}"), name)
+        calls = [self.add(expect(one, dict, f"a child of {name}"), call) for one in children]
+        if node.get("outputs") is not None:
+            output = parsing.parse(node["outputs"], self._find_file)
+        if output is not None:
+            self._builder.add_output(call, output)
+        if "error" in node:
+            self._add_failure(call, expect(node["error"], str, f"the error of {name}"), calls)
+        return call
+
+    def _add_inputs(self, call: int, inputs: dict[str, Any], name: str) -> None:
+        args = expect(inputs.get("args", []), list, f"the args of {name}")
+        kwargs = expect(inputs.get("kwargs", {}), dict, f"the kwargs of {name}")
+        positional = parsing.parse(args, self._find_file)
+        named = {key: parsing.parse(item, self._find_file) for key, item in kwargs.items()}
+        self._builder.add_inputs(call, positional, named)
+
+    def _add_failure(self, call: int, error: str, children: list[int]) -> None:
+        log, (kind, _, message) = self._builder.log, error.partition(": ")
+        inner = log.failures.get(children[-1]) if children else None
+        origin = call if inner is None else inner.origin
+        is_interrupt = kind in ("KeyboardInterrupt", "SystemExit", "NonFiniteError")
+        log.failures[call] = Failure(kind, message, NONE, origin, interrupt=is_interrupt)
+        if log.calls[call].parent == NONE and not is_interrupt:
+            log.crashes.append(origin)
+
+    def _find_file(self, name: str) -> Path | None:
+        """transformers gives all the calls of a module one file, which holds the last of them."""
+        self._mentions[name] -= 1
+        file = file_within(self._folder, name)
+        return None if self._mentions[name] > 0 else file
+
+
+def _files_named_in(item: object) -> Iterator[str]:
+    if isinstance(item, dict) and parsing.is_tensor(item):
+        if isinstance(item.get("value"), str):
+            yield item["value"]
+    elif isinstance(item, dict | list):
+        for part in item.values() if isinstance(item, dict) else item:
+            yield from _files_named_in(part)
+
+
+def _parent_outputs(tree_file: Path, tree: dict[str, Any]) -> list[Any]:
+    file = layout.parents_file(tree_file.parent, layout.stem_of(tree_file) or "")
+    document = read_document(file) if file.is_file() else {}
+    if not document or document.get("tree") != layout.digest_of(tree):
+        return []
+    with blaming(file):
+        calls = expect(document.get("calls"), list, "calls")
+        outputs = (expect(call, dict, "a call").get("outputs") for call in calls)
+        return [parsing.parse(one, partial(file_within, file.parent)) for one in outputs]
