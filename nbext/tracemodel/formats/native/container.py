@@ -16,7 +16,11 @@ from tracemodel.formats.native.files import Bytes, json_bytes
 
 LARGEST_HEADER = 100_000_000
 _WIDTHS = {
-    **{"BOOL": 1, "F16": 2, "BF16": 2, "F32": 4, "F64": 8},
+    "BOOL": 1,
+    "F16": 2,
+    "BF16": 2,
+    "F32": 4,
+    "F64": 8,
     **{f"{sign}{bits}": bits // 8 for sign in "IU" for bits in (8, 16, 32, 64)},
 }
 _ENTRY = checks.record(

@@ -29,7 +29,8 @@ def write(log: Log, folder: Path) -> None:
     own = folders.destination(root, log.rank)
     own.mkdir(parents=True, exist_ok=True)
     with folders.locked(own):
-        _sweep(own)
+        if not _came_from(log, own):
+            _sweep(own)
         try:
             _replace(log, run, own)
         except checks.Invalid as error:
@@ -39,8 +40,7 @@ def write(log: Log, folder: Path) -> None:
                 f"The trace cannot be saved, as a tensor is unreadable. {error} "
                 "After close(), a trace saves its summaries alone."
             ) from error
-        finally:
-            _sweep(own)
+        _sweep(own)
     if log.rank == 0 and own != root:
         folders.remove_ranks_from(root, log.world_size)
 
@@ -59,7 +59,7 @@ def _replace(log: Log, run: runs.Run, folder: Path) -> None:
         raise
     folders.sync(folder)
     os.replace(folder / staged.name, folder / files.MANIFEST)
-    if log in runs.sources and runs.sources[log].folder == folder:
+    if _came_from(log, folder):
         tensors.link(log, folder, written.tensors, kept, size=0)
     folders.sync(folder)
 
@@ -86,6 +86,10 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
         tensor_bytes=log.store.memory_bytes + log.store.file_bytes,
     )
     return written, columns["kept"]
+
+
+def _came_from(log: Log, folder: Path) -> bool:
+    return log in runs.sources and runs.sources[log].folder == folder
 
 
 def _validate(encoded_details: bytes, columns: tables.Tables, file_count: int) -> None:

@@ -1,0 +1,143 @@
+"""Several ranks that save to one path, with no barrier."""
+
+import os
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import tracemodel
+from tracemodel import TraceFormatError
+from tracemodel.formats import native
+from tracemodel.formats.native import reading, runs
+from tracemodel.log.log import Log
+
+
+def part(label, rank, world_size):
+    log = Log(rank, world_size)
+    log.notify(label)
+    return log
+
+
+def save(folder, label, ranks, world_size):
+    for rank in ranks:
+        native.write(part(label, rank, world_size), folder)
+
+
+def labels(folder):
+    return {rank: log.notices[0] for rank, log in native.read(folder).items()}
+
+
+def in_processes(work, ranks):
+    children = []
+    for rank in ranks:
+        if (child := os.fork()) == 0:
+            try:
+                work(rank)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        children.append(child)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * len(children)
+
+
+def job(folder, label, ranks, world_size):
+    """With the same launch settings as any other job, and no process group."""
+    # The system knows a process's start only to a hundredth of a second.
+    time.sleep(0.05)
+    in_processes(lambda _: (time.sleep(0.02), save(folder, label, ranks, world_size)), [0])
+
+
+def test_ranks_open_lazily(tmp_path, monkeypatch):
+    save(tmp_path, "run", range(256), 256)
+    opened, read_log = [], reading._read_log
+    monkeypatch.setattr(reading, "_read_log", lambda *args: opened.append(1) or read_log(*args))
+    ranks = native.read(tmp_path)
+    assert (list(ranks), ranks.problems, 255 in ranks, opened) == ([*range(256)], {}, True, [])
+    assert (ranks[200].rank, ranks[200].world_size, len(opened)) == (200, 256, 1)
+
+
+def test_missing_and_damaged_ranks_leave_the_others_open(tmp_path):
+    save(tmp_path, "run", [1, 2, 3, 4], 6)
+    for pattern in ("rank1/tracemodel.json", "rank2/*tables*", "rank3/*details*"):
+        os.truncate(next(tmp_path.glob(pattern)), 10)
+    ranks = native.read(tmp_path)
+    assert ranks[4].notices == ["run"]
+    with pytest.raises(TraceFormatError, match=r"rank3.*truncated"):
+        ranks[3]
+    assert [rank for rank in range(6) if "truncated" in ranks.problems.get(rank, "")] == [1, 2, 3]
+    assert ranks.notices()[0] == "Ranks 0, 5 are left out: not saved."
+
+
+def test_load_takes_one_rank(tmp_path):
+    save(tmp_path, "run", [1], 3)
+    assert tracemodel.load(tmp_path).notices == ["run", "Ranks 0, 2 are left out: not saved."]
+    save(tmp_path, "run", [2], 3)
+    assert tracemodel.load(tmp_path / "rank2")._log.rank == 2
+    with pytest.raises(TraceFormatError, match="another rank"):
+        native.write(part("run", 0, 3), tmp_path / "rank2")
+
+
+@pytest.mark.parametrize("launch", [save, job], ids=["same job", "new job"])
+@pytest.mark.parametrize(
+    ("old_size", "ranks", "size"),
+    [(3, [0, 1, 2], 3), (3, [1], 3), (4, [1], 2), (4, [0, 1], 2), (4, [0], 1), (1, [1, 2], 3)],
+)
+def test_runs_never_mix(tmp_path, launch, old_size, ranks, size):
+    launch(tmp_path, "old", range(old_size), old_size)
+    launch(tmp_path, "new", ranks, size)
+    assert labels(tmp_path) == dict.fromkeys(ranks, "new")
+    assert set(native.read(tmp_path).problems) == set(range(size)) - set(ranks)
+
+
+def test_a_slow_rank_does_not_bring_back_an_earlier_trace(tmp_path):
+    for label, rank in [("first", 0), ("second", 0), ("first", 1)]:
+        save(tmp_path, label, [rank], 2)
+    assert labels(tmp_path) == {0: "second"}
+    assert native.read(tmp_path).problems == {1: "saved by another run."}
+
+
+def test_saving_the_same_trace_again_stays_in_its_run(tmp_path):
+    logs = [part("run", rank, 2) for rank in range(2)]
+    for log in (*logs, logs[0]):
+        native.write(log, tmp_path)
+    tracemodel.load(tmp_path / "rank1").save(tmp_path)
+    assert labels(tmp_path) == {0: "run", 1: "run"}
+
+
+def test_a_smaller_run_removes_our_files_from_the_ranks_beyond_it(tmp_path):
+    save(tmp_path, "old", range(3), 3)
+    (tmp_path / "rank2" / "notes.txt").touch()
+    save(tmp_path, "new", [0], 1)
+    assert sorted(os.listdir(tmp_path)) == ["rank0", "rank2"]
+    assert os.listdir(tmp_path / "rank2") == ["notes.txt"]
+    assert tracemodel.load(tmp_path).notices == ["new"]
+
+
+@pytest.mark.parametrize("leaving", [(), (1,), (0, 1)])
+def test_a_real_process_group(tmp_path, monkeypatch, leaving):
+    """The ranks in `leaving` destroy the group before they save."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    if not leaving:
+        monkeypatch.setattr(runs, "_process_start", lambda: 0)
+
+    def work(label, savers, rank):
+        store, timeout = dist.FileStore(str(tmp_path / label), 2), timedelta(seconds=60)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+        with tracemodel.trace() as run:
+            torch.nn.ReLU()(torch.ones(1))
+        run._log.notify(label)
+        dist.barrier()
+        time.sleep(0.02)
+        if rank in leaving:
+            dist.destroy_process_group()
+        if rank in savers:
+            run.save(tmp_path / "trace")
+
+    in_processes(lambda rank: work("old", [0, 1], rank), range(2))
+    assert labels(tmp_path / "trace") == {0: "old", 1: "old"}
+    time.sleep(0.05)
+    in_processes(lambda rank: work("new", [1], rank), range(2))
+    assert labels(tmp_path / "trace") == {1: "new"}
