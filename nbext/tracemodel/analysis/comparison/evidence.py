@@ -1,0 +1,133 @@
+"""What differs between two calls besides their results: weights, settings, class and mode."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from tracemodel.analysis.comparison import metrics
+from tracemodel.analysis.comparison.matching import Basis, State
+from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.sources import read
+from tracemodel.analysis.comparison.tolerance import (
+    Tolerance,
+    epsilon_of,
+    epsilons_differ,
+    roundoff_of,
+)
+from tracemodel.analysis.wording import number
+from tracemodel.log import forms
+from tracemodel.log.rows import NONE, CallFlag, Role, Site
+
+_WITHOUT_EFFECT = frozenset({"inplace", "gradient_checkpointing"})
+
+
+def evidence_of(outcome: Outcome, pair: int) -> list[str]:
+    """Sentences, the likeliest cause first."""
+    calls = [(side, int(calls[pair])) for side, calls in outcome.sides()]
+    ours, theirs = (side.log.site_of(call) for side, call in calls)
+    lines = [*_settings(ours, theirs), *_weights(outcome, pair), *_missing_weights(outcome, pair)]
+    training = [bool(side.flags[call] & CallFlag.TRAINING) for side, call in calls]
+    # Other tools' dumps do not record the mode.
+    if training[0] != training[1] and all(side.fingerprints.any() for side, _ in calls):
+        lines.append(f"Only the {'reference' if training[0] else 'candidate'} is in training mode.")
+    elif training[0] and "Drop" in ours.type:
+        lines.append("Both are in training mode, and drop elements at random.")
+    if outcome.pairs.same_code[pair]:
+        lines += _differences("argument", *(_arguments(side, call) for side, call in calls))
+    if ours.type != theirs.type and ours.type and theirs.type:
+        lines.append(f"The class differs: {ours.type} against {theirs.type}.")
+    return lines
+
+
+def _settings(ours: Site, theirs: Site) -> list[str]:
+    lines = _differences("attribute", ours.attributes, theirs.attributes)
+    left, right = epsilon_of(ours.attributes), epsilon_of(theirs.attributes)
+    if (
+        left
+        and right
+        and left[0] != right[0]
+        and epsilons_differ(ours.attributes, theirs.attributes)
+    ):
+        lines.append(f"The epsilon differs: {left[0]}={left[1]} against {right[0]}={right[1]}.")
+    return lines
+
+
+def _differences(noun: str, ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [
+        f"The {noun} {name} differs: {text} against {theirs[name]}."
+        for name, text in ours.items()
+        if theirs.get(name, text) != text and name not in _WITHOUT_EFFECT
+    ]
+
+
+def _arguments(side: Side, call: int) -> dict[str, str]:
+    form = side.log.calls[call].input_form
+    return {} if form == NONE else forms.arguments(side.log.forms[form])
+
+
+def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:
+    rows = outcome.rows[outcome.rows["pair"] == pair]
+    if not all(
+        side.is_leaf[calls[pair]] and side.own_weights.any() for side, calls in outcome.sides()
+    ):
+        return
+    for label, (side, calls) in zip(("reference", "candidate"), outcome.sides(), strict=True):
+        for slot in side.log.slots_of(calls[pair], Role.PARAMETER):
+            if slot not in rows[label]:
+                yield f"Only the {label} has the parameter {side.name(slot)}."
+
+
+def _weights(outcome: Outcome, pair: int) -> Iterator[str]:
+    reference, candidate = outcome.reference, outcome.candidate
+    rows = outcome.rows[outcome.rows["pair"] == pair]
+    types = [side.log.site_of(calls[pair]).type for side, calls in outcome.sides()]
+    is_unseen = False
+    for row in rows[(rows["role"] == Role.PARAMETER) | (rows["role"] == Role.BUFFER)]:
+        name = reference.name(row["reference"])
+        noun = f"The {Role(row['role']).name.lower()} {name}"
+        ours, our_note = _weight(reference, row["reference"])
+        theirs, their_note = _weight(candidate, row["candidate"])
+        if ours is not None and theirs is not None:
+            if words := _weight_difference(ours, theirs, types):
+                yield f"{noun} {words}{our_note or their_note}."
+        elif row["state"] == State.DIFFERS:
+            yield f"{noun} differs in {'shape' if row['basis'] == Basis.SHAPE else 'its summary'}."
+        else:
+            is_unseen |= row["state"] == State.UNKNOWN
+    if is_unseen:
+        yield "Its weights were not recorded. Trace with params=True to compare them."
+
+
+def _weight(side: Side, slot: int) -> tuple[Tensor | None, str]:
+    """The recorded values, or else the live module's, with a remark that says so."""
+    if side.fingerprints[side.values[slot]] or int(side.values[slot]) in side.log.store:
+        return read(side, slot), ""
+    tensor = side.weights_now(int(side.owners[slot])).get(side.name(slot))
+    return None if tensor is None else metrics.plain(tensor), " (as read now, not as recorded)"
+
+
+def _weight_difference(ours: Tensor, theirs: Tensor, types: list[str]) -> str:
+    roundoff = max(roundoff_of(str(one.dtype).removeprefix("torch.")) for one in (ours, theirs))
+
+    def error(other: Tensor) -> float:
+        if ours.shape != other.shape:
+            return float("inf")
+        found = metrics.measure(ours, other, Tolerance(0, 0))
+        return float("inf") if found.non_finite_mismatches else found.relative_error
+
+    straight = error(theirs)
+    crossed = error(theirs.transpose(0, 1)) if theirs.ndim > 1 else float("inf")
+    if ours.ndim == 2 and types.count("Conv1D") == 1:
+        if straight <= roundoff < crossed:
+            return "is the same, but Conv1D stores the transpose of what Linear does"
+        straight, crossed = crossed, float("inf")
+    if straight <= roundoff:
+        return ""
+    if crossed <= roundoff:
+        return "is the other's transpose"
+    if ours.numel() != theirs.numel():
+        return f"differs in shape: {list(ours.shape)} against {list(theirs.shape)}"
+    return "differs" if straight == float("inf") else f"differs by {number(straight)} (relative L2)"

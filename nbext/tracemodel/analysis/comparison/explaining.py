@@ -1,0 +1,192 @@
+"""Words for a divergence: where it is, how large, and what may have caused it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis.comparison.evidence import evidence_of
+from tracemodel.analysis.comparison.locating import Culprit, Status
+from tracemodel.analysis.comparison.matching import Basis, State
+from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.position import at_step
+from tracemodel.analysis.wording import (
+    call_name,
+    name_within,
+    non_finite_counts,
+    number,
+    tensor_type,
+)
+from tracemodel.log.rows import NONE, CallFlag, Role
+
+SIDE_NAMES = "reference", "candidate"
+_MOST_NAMED = 4
+
+
+class Explanation(NamedTuple):
+    reference: int
+    candidate: int
+    headline: str
+    details: list[str]
+
+
+def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
+    calls = _blamed_calls(outcome, culprit)
+    details = _symptom(outcome, culprit)
+    causes = []
+    if culprit.kind in ("output", "crash", "gradient"):
+        causes = evidence_of(outcome, culprit.pair) + _surroundings(outcome, culprit)
+    if culprit.operator != NONE:
+        causes = evidence_of(outcome, culprit.operator) + causes
+    return Explanation(*calls, _headline(outcome, culprit, calls), details + causes)
+
+
+def _blamed_calls(outcome: Outcome, culprit: Culprit) -> tuple[int, int]:
+    """On each side, the innermost call around the place, even one without a counterpart."""
+    pair = culprit.pair if culprit.operator == NONE else culprit.operator
+    blamed = [int(calls[pair]) for _, calls in outcome.sides()]
+    after = _previous_pair(outcome, culprit)
+    if culprit.operator == NONE and NONE not in (after, culprit.before):
+        for position, (side, calls) in enumerate(outcome.sides()):
+            around = side.log.ancestors_of(calls[culprit.before])
+            blamed[position] = next(one for one in around if side.contains(one, calls[after]))
+    return blamed[0], blamed[1]
+
+
+def _child_modules(outcome: Outcome, pair: int) -> list[int]:
+    pairs = outcome.pairs
+    is_child = (pairs.parent == pair) & ~outcome.reference.is_op[pairs.reference]
+    children: list[int] = np.flatnonzero(is_child).tolist()
+    return children
+
+
+def _previous_pair(outcome: Outcome, culprit: Culprit) -> int:
+    """The last child before the place where the call's own code went wrong."""
+    children = _child_modules(outcome, culprit.pair)
+    return max(
+        (one for one in children if culprit.before == NONE or one < culprit.before), default=NONE
+    )
+
+
+def _name(outcome: Outcome, calls: tuple[int, int]) -> str:
+    ours, theirs = outcome.reference.log, outcome.candidate.log
+    name = call_name(ours, calls[0])
+    if ours.site_of(calls[0]).path != theirs.site_of(calls[1]).path:
+        name += f" (the candidate's {call_name(theirs, calls[1])})"
+    return name + at_step(ours, calls[0])
+
+
+def _headline(outcome: Outcome, culprit: Culprit, calls: tuple[int, int]) -> str:
+    name = _name(outcome, calls)
+    if culprit.kind == "input":
+        return f"The inputs already differ: {name} was not given the same values."
+    if culprit.kind == "loss":
+        return f"The gradients already differ where they enter {name}: look at the loss."
+    if culprit.kind == "gradient":
+        return f"The gradients first differ in the backward pass of {name}."
+    if culprit.kind == "crash":
+        crashed = SIDE_NAMES[bool(outcome.candidate.crashed[calls[1]])]
+        return f"The runs first differ in {name}, where only the {crashed} raised."
+    log, pairs = outcome.reference.log, outcome.pairs
+    neighbours = ("after", _previous_pair(outcome, culprit)), ("before", culprit.before)
+    place = " and ".join(
+        f"{word} {name_within(log, pairs.reference[pair], calls[0])}"
+        for word, pair in neighbours
+        if pair != NONE and culprit.operator == NONE
+    )
+    return f"The runs first differ in {name}{', ' if place else ''}{place}."
+
+
+def _symptom(outcome: Outcome, culprit: Culprit) -> list[str]:
+    if culprit.kind == "crash":
+        failures = (side.log.failures.get(calls[culprit.pair]) for side, calls in outcome.sides())
+        return [f"{failure.type}: {failure.message}" for failure in failures if failure]
+    row = outcome.rows[culprit.row]
+    log, call = outcome.reference.log, outcome.pairs.reference[row["pair"]]
+    has_ours = row["reference"] != NONE
+    name = (
+        outcome.reference.name(row["reference"])
+        if has_ours
+        else outcome.candidate.name(row["candidate"])
+    )
+    subject = {Role.INPUT: f"input {name}", Role.GRAD: f"gradient of the {name}"}.get(
+        row["role"], name
+    )
+    return [f"The {subject} of {call_name(log, call)} {describe(outcome, culprit.row)}."]
+
+
+def describe(outcome: Outcome, row: int) -> str:
+    """How two tensors differ, as the rest of a sentence about them."""
+    cells = outcome.rows[row]
+    slots = (outcome.reference, cells["reference"]), (outcome.candidate, cells["candidate"])
+    if NONE in (cells["reference"], cells["candidate"]):
+        return f"is missing in the {SIDE_NAMES[bool(cells['candidate'] == NONE)]}"
+    if cells["basis"] == Basis.SHAPE:
+        ours, theirs = (tensor_type(side.signature(slot), device=False) for side, slot in slots)
+        return f"differs in shape: {ours} against {theirs}"
+    ours, theirs = (non_finite_counts(side.log, side.values[slot]) for side, slot in slots)
+    if ours != theirs or (ours and not cells["relative_error"] > 0):
+        return f"has {ours or 'no NaN or Inf'} in the reference, and {theirs or 'none'}" + (
+            " elsewhere in the candidate" if ours == theirs else " in the candidate"
+        )
+    error = number(cells["relative_error"])
+    if cells["basis"] == Basis.SUMMARY:
+        return f"differs by {error} (relative), going by summaries alone"
+    if cells["state"] == State.REORDERED:
+        return "seems to hold the same elements in another order"
+    return (
+        f"differs by {error} (relative L2): largest error {number(cells['max_abs_error'])}, "
+        f"cosine {cells['cosine']:.6f}, {cells['outside']:.1%} of elements outside tolerance"
+        + _factor(outcome, row)
+    )
+
+
+def _factor(outcome: Outcome, row: int) -> str:
+    cells, reference, candidate = outcome.rows[row], outcome.reference, outcome.candidate
+    ours = reference.sizes[reference.values[cells["reference"]]]
+    theirs = candidate.sizes[candidate.values[cells["candidate"]]]
+    if not (ours > 0 and cells["relative_error"] > 1e-3):
+        return ""
+    factor = math.copysign(theirs / ours, cells["cosine"])
+    is_scaled = 1 - abs(cells["cosine"]) < 1e-4 * min(1, (factor - 1) ** 2)
+    return f". The candidate's is {factor:.4g} times the reference's" if is_scaled else ""
+
+
+def _surroundings(outcome: Outcome, culprit: Culprit) -> list[str]:
+    """What else stands out in the code between the paired children."""
+    lines = []
+    for label, (side, calls), unpaired in zip(
+        SIDE_NAMES, outcome.sides(), outcome.unpaired(), strict=True
+    ):
+        call = int(calls[culprit.pair])
+        end = side.exits[call] if culprit.before == NONE else side.enters[calls[culprit.before]]
+        is_within = (side.enters[unpaired] > side.enters[call]) & (side.exits[unpaired] < end)
+        alone = unpaired[is_within & ~side.is_op[unpaired] & ~side.passes_through[unpaired]]
+        holds_pair = side.subtree_sums(np.bincount(calls, minlength=len(side.sites))) > 0
+        alone = alone[~holds_pair[alone]]
+        alone = alone[~np.isin(side.parents[alone], alone)]
+        alone = alone[~np.isin(side.parents[alone], calls[calls != call])]
+        if len(alone):
+            names = [_child_label(side, one, call) for one in alone[-_MOST_NAMED:].tolist()]
+            lines.append(f"Only the {label} ran {', '.join(names)} before that point.")
+    children = _child_modules(outcome, culprit.pair)
+    if children != sorted(children, key=lambda one: outcome.pairs.candidate[one]):
+        lines.append("The two sides call their layers in a different order here.")
+    log, parent = outcome.reference.log, outcome.pairs.reference[culprit.pair]
+    harmless = [one for one in children if outcome.statuses[one] == Status.HARMLESS]
+    names = [name_within(log, outcome.pairs.reference[one], parent) for one in harmless]
+    if names:
+        lines.append(
+            f"The outputs of {', '.join(names[-_MOST_NAMED:])} differ too, perhaps only in form."
+        )
+    return lines
+
+
+def _child_label(side: Side, call: int, parent: int) -> str:
+    site = side.log.site_of(call)
+    is_dropping = "Drop" in site.type and side.flags[call] & CallFlag.TRAINING
+    mode = ", in training mode" if is_dropping else ""
+    return f"{name_within(side.log, call, parent)} ({site.type}{mode})"

@@ -1,0 +1,222 @@
+"""Which tensor of a call is which tensor of its counterpart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+
+import numpy as np
+
+from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.side import Side, summary_distance
+from tracemodel.analysis.subtrees import Numbers, mix, number_each
+from tracemodel.log.progress import progress
+from tracemodel.log.rows import NONE, Role
+
+
+class State(IntEnum):
+    UNKNOWN = 0
+    AGREES = 1
+    REORDERED = 2
+    """The same elements in another order."""
+    DIFFERS = 3
+
+
+class Basis(IntEnum):
+    """What a row's state rests on."""
+
+    NONE = 0
+    FINGERPRINT = 1
+    FULL = 2
+    UNPADDED = 3
+    """The full tensors, without the positions that the attention mask leaves out."""
+    SUMMARY = 4
+    SHAPE = 5
+
+
+METRICS = ("max_abs_error", "relative_error", "cosine", "outside", "tolerance")
+ROW = np.dtype(
+    [
+        *((name, "i4") for name in ("pair", "reference", "candidate")),
+        *((name, "u1") for name in ("role", "state", "basis")),
+        *((name, "f8") for name in METRICS),
+    ]
+)
+"""A pair of tensors. `reference` and `candidate` are slots; a missing gradient's is `NONE`."""
+
+
+def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
+    """A `ROW` for each pair of tensors, not yet measured, in the order in which they arose."""
+    names = number_each([*reference.log.names, *candidate.log.names])
+    shared_names = names[reference.names], names[candidate.names + len(reference.log.names)]
+    roles = Role.INPUT, Role.PARAMETER, Role.BUFFER, Role.OUTPUT
+    found = [_match_role(reference, candidate, pairs, role, shared_names) for role in roles]
+    forward = np.concatenate(found, axis=1)
+    pair, left, right = np.concatenate([forward, _gradients(reference, candidate, forward)], axis=1)
+    role = np.where((left == NONE) | (right == NONE), Role.GRAD, reference.roles[left])
+    order = _order(reference, pairs.reference[pair], left, role)
+    rows = np.zeros(len(order), ROW)
+    for name, column in zip(ROW.names or (), (pair, left, right, role), strict=False):
+        rows[name] = column[order]
+    for name in METRICS:
+        rows[name] = np.nan
+    return rows
+
+
+class _Slots:
+    """The slots with one role, for each of some calls."""
+
+    def __init__(self, side: Side, calls: Numbers, role: Role, names: Numbers) -> None:
+        slots = np.flatnonzero(side.roles == role)
+        self.slots = slots[np.argsort(side.owners[slots], kind="stable")]
+        owners = side.owners[self.slots]
+        counts = np.bincount(owners, minlength=len(side.sites))
+        starts = np.cumsum(counts) - counts
+        hashes = np.zeros(len(side.sites), np.uint64)
+        np.add.at(hashes, owners, mix(names[self.slots], np.arange(len(slots)) - starts[owners]))
+        self.counts, self.starts, self.names = counts[calls], starts[calls], hashes[calls]
+
+    def of(self, pair: int) -> Numbers:
+        return self.slots[self.starts[pair] : self.starts[pair] + self.counts[pair]]
+
+
+def _match_role(
+    reference: Side, candidate: Side, pairs: Pairs, role: Role, names: tuple[Numbers, Numbers]
+) -> Numbers:
+    """Three rows: pairs, the reference's slots and the candidate's."""
+    ours = _Slots(reference, pairs.reference, role, names[0])
+    theirs = _Slots(candidate, pairs.candidate, role, names[1])
+    is_weight = role in (Role.PARAMETER, Role.BUFFER)
+    is_plain = (ours.names == theirs.names) & (pairs.same_code | is_weight)
+    is_plain |= (ours.counts == 1) & (theirs.counts == 1) & (role != Role.BUFFER)
+    counts = ours.counts * is_plain
+    pair = np.repeat(np.arange(len(pairs)), counts)
+    within = np.arange(len(pair)) - (np.cumsum(counts) - counts)[pair]
+    plain = [
+        pair,
+        ours.slots[ours.starts[pair] + within],
+        theirs.slots[theirs.starts[pair] + within],
+    ]
+    others = np.flatnonzero(~is_plain & (ours.counts > 0) & (theirs.counts > 0)).tolist()
+    matched = [
+        (one, *slots)
+        for one in progress(others, len(others), "Pairing tensors")
+        for slots in _match(reference, candidate, ours.of(one), theirs.of(one), role)
+    ]
+    return np.concatenate([plain, np.array(matched, np.int64).reshape(-1, 3).T], axis=1)
+
+
+def _match(
+    reference: Side, candidate: Side, ours: Numbers, theirs: Numbers, role: Role
+) -> list[tuple[int, int]]:
+    """By value first, since a port may name and order its arguments as it likes."""
+    left, right = reference.values[ours][:, None], candidate.values[theirs][None, :]
+    same_size = reference.numels[left] == candidate.numels[right]
+    distance = np.nan_to_num(summary_distance(reference, candidate, left, right), nan=np.inf)
+    same_name = _equal(reference.name, candidate.name, ours, theirs)
+    same_shape = _equal(
+        lambda slot: _extents(reference, slot), lambda slot: _extents(candidate, slot), ours, theirs
+    )
+    is_float, is_mask = reference.is_float[left], reference.is_mask[left]
+    same_kind = (is_float == candidate.is_float[right]) & (is_mask == candidate.is_mask[right])
+    is_main = np.zeros(same_size.shape, bool)
+    if role == Role.INPUT:
+        is_main = same_kind & (left == reference.main_inputs[reference.owners[ours[0]]])
+        is_main &= right == candidate.main_inputs[candidate.owners[theirs[0]]]
+    is_positional = np.array([reference.name(slot)[-1:].isdigit() for slot in ours])[:, None]
+    tests = (
+        same_size & (distance < 1e-5),
+        same_size & same_name & ~is_positional,
+        same_size & (distance < 0.03) & is_float,
+        same_name & (same_size | ~is_positional),
+        same_shape & same_kind & (is_float | (role == Role.OUTPUT)),
+        is_mask & candidate.is_mask[right] & (role == Role.INPUT),
+        is_main,
+    )
+    matches = _greedy(np.array(tests), np.clip(distance, 1e-5, 0.03), same_name)
+    if not matches and role == Role.OUTPUT:
+        matches = {int(reference.numels[left].argmax()): int(candidate.numels[right].argmax())}
+    return [(ours[row], theirs[column]) for row, column in sorted(matches.items())]
+
+
+def _greedy(tests: Numbers, distance: Numbers, same_name: Numbers) -> dict[int, int]:
+    """Match rows to columns: by the first test that they pass, then by distance, then by name."""
+    rows, columns = np.nonzero(tests.any(0))
+    order = np.lexsort([key[rows, columns] for key in (~same_name, distance, tests.argmax(0))])
+    matches: dict[int, int] = {}
+    taken = set()
+    for row, column in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
+        if row not in matches and column not in taken:
+            matches[row] = column
+            taken.add(column)
+    return matches
+
+
+def _equal(
+    describe_ours: Callable[[int], object],
+    describe_theirs: Callable[[int], object],
+    ours: Numbers,
+    theirs: Numbers,
+) -> Numbers:
+    numbers = number_each([*map(describe_ours, ours), *map(describe_theirs, theirs)])
+    equal: Numbers = numbers[: len(ours), None] == numbers[None, len(ours) :]
+    return equal
+
+
+def _extents(side: Side, slot: int) -> tuple[int, ...]:
+    """A shape, but for the order of its axes and those of length one."""
+    return tuple(sorted(length or 0 for length in side.signature(slot).shape or () if length != 1))
+
+
+def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
+    """The gradients of matched tensors, one backward pass after another."""
+    ours, theirs = _gradients_by_slot(reference), _gradients_by_slot(candidate)
+    if not ours or not theirs:
+        return np.zeros((3, 0), np.int64)
+    # Another tool's dump leaves gradients out, so there a missing one means nothing.
+    is_complete = reference.fingerprints.any() and candidate.fingerprints.any()
+    steps = [
+        set(side.steps[side.owners[list(found)]].tolist())
+        for side, found in ((reference, ours), (candidate, theirs))
+    ]
+    has_any = np.isin(forward[1], list(ours)) | np.isin(forward[2], list(theirs))
+    rows = []
+    for pair, left, right in forward[:, has_any].T.tolist():
+        mine, yours = ours.get(left, [NONE]), theirs.get(right, [NONE])
+        both_ran = reference.steps[reference.owners[left]] in steps[0]
+        both_ran &= candidate.steps[candidate.owners[right]] in steps[1]
+        if NONE not in (mine[0], yours[0]) or (is_complete and both_ran):
+            rows += [(pair, *slots) for slots in zip(mine, yours, strict=False)]
+    return np.array(rows, np.int64).reshape(-1, 3).T
+
+
+def _gradients_by_slot(side: Side) -> dict[int, list[int]]:
+    gradients: dict[int, list[int]] = {}
+    slots = np.flatnonzero(side.roles == Role.GRAD)
+    sources = side.gradient_of[slots]
+    for slot, source in zip(slots.tolist(), sources.tolist(), strict=True):
+        if source != NONE:
+            gradients.setdefault(source, []).append(slot)
+    return gradients
+
+
+def _order(reference: Side, calls: Numbers, slots: Numbers, roles: Numbers) -> Numbers:
+    """Forward tensors by the reference's clock. After each step come its gradients, backward."""
+    times = np.where(roles == Role.OUTPUT, reference.exits[calls], reference.enters[calls])
+    is_gradient = roles == Role.GRAD
+    if not is_gradient.any():
+        return np.argsort(times, kind="stable")
+    step_ends = np.zeros(reference.steps.max() + 1, np.int64)
+    np.maximum.at(step_ends, reference.steps, reference.exits)
+    backward = np.where(is_gradient, -reference.exits[calls], 0)
+    times = np.where(is_gradient, step_ends[reference.steps[calls]], times)
+    return np.lexsort((backward, is_gradient, times))
+
+
+def gradient_sources(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
+    """For rows of gradients, the role of the tensor that each is the gradient of."""
+    ours, theirs = (
+        side.roles[side.gradient_of[rows[name]]]
+        for side, name in ((reference, "reference"), (candidate, "candidate"))
+    )
+    return np.where(rows["reference"] == NONE, theirs, ours)

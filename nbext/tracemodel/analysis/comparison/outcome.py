@@ -1,0 +1,79 @@
+"""Everything that a comparison found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracemodel.analysis.comparison.judging import judge
+from tracemodel.analysis.comparison.locating import Culprit, Locator
+from tracemodel.analysis.comparison.matching import match_tensors
+from tracemodel.analysis.comparison.pairing import Pairs, pair_calls
+from tracemodel.analysis.comparison.passes import pair_passes
+from tracemodel.analysis.comparison.renaming import Rename, renamed_paths
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.tolerance import Tolerance
+from tracemodel.analysis.subtrees import Numbers
+from tracemodel.log.rows import NONE
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reference: Side
+    candidate: Side
+    pairs: Pairs
+    statuses: Numbers
+    """By pair: a `Status`."""
+    errors: Numbers
+    """By pair: the largest relative error of an output; NaN if none was compared."""
+    rows: Numbers
+    """A `ROW` for each pair of tensors, in the order in which they arose."""
+    culprit: Culprit | None
+    steps: tuple[int, int]
+    """How many steps each side ran."""
+
+    def sides(self) -> tuple[tuple[Side, Numbers], tuple[Side, Numbers]]:
+        """The reference and the candidate, each with its call in every pair."""
+        return (self.reference, self.pairs.reference), (self.candidate, self.pairs.candidate)
+
+    def unpaired(self) -> list[Numbers]:
+        """Each side's calls without a counterpart. Operators count only if both have some."""
+        has_operators = self.reference.is_op.any() and self.candidate.is_op.any()
+        found = []
+        for side, calls in self.sides():
+            is_unpaired = ~side.is_op | has_operators
+            is_unpaired[calls] = False
+            found.append(np.flatnonzero(is_unpaired))
+        return found
+
+    def coverage(self) -> list[tuple[int, int]]:
+        """For each side: how many layers of the paired steps were compared, and of how many."""
+        is_compared = self.statuses > 0
+        return [_coverage(side, calls, calls[is_compared]) for side, calls in self.sides()]
+
+
+def compare_sides(
+    reference: Side, candidate: Side, tolerance: Tolerance | None, rename: Rename | None
+) -> Outcome:
+    renamed = renamed_paths(rename, reference.log, candidate.log)
+    passes = pair_passes(reference, candidate)
+    pairs = pair_calls(reference, candidate, passes, renamed)
+    rows = match_tensors(reference, candidate, pairs)
+    judge(reference, candidate, pairs, rows, tolerance)
+    found = Locator(reference, candidate, pairs, rows)
+    return Outcome(
+        reference, candidate, pairs, found.statuses, found.errors, rows, found.culprit, passes.steps
+    )
+
+
+def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]:
+    is_layer = side.is_leaf & (~side.is_op | side.is_op.all())
+    if (is_layer & (side.own_weights > 0)).any():
+        is_layer &= side.own_weights > 0
+    if len(paired):
+        is_layer &= np.isin(side.steps, side.steps[paired])
+    is_compared = np.isin(np.arange(len(side.sites)), compared)
+    # A block that was compared vouches for its layers. A whole model is too coarse for that.
+    vouches = np.append(is_compared & (side.parents != NONE), False)
+    return int((is_layer & (is_compared | vouches[side.parents])).sum()), int(is_layer.sum())

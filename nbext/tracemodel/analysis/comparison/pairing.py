@@ -1,0 +1,202 @@
+"""Which call of the reference is which call of the candidate."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tracemodel.analysis.comparison.alignment import Aligner
+from tracemodel.analysis.comparison.passes import Passes
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.subtrees import Numbers, mix, number_each
+from tracemodel.log.progress import progress
+from tracemodel.log.rows import NONE
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """One cell for each pair of calls, in the order in which the reference entered them."""
+
+    reference: Numbers
+    candidate: Numbers
+    parent: Numbers
+    """The nearest pair that holds both calls, or `NONE`."""
+    same_code: Numbers
+    """Whether both are of one class and called the same classes."""
+
+    def __len__(self) -> int:
+        return len(self.reference)
+
+
+def pair_calls(reference: Side, candidate: Side, passes: Passes, renamed: dict[str, str]) -> Pairs:
+    pairer = _Pairer(reference, candidate, renamed)
+    partners = np.full(len(reference.sites), NONE, np.int32)
+    for left, right in progress(passes.paired, len(passes.paired), "Pairing calls"):
+        positions = pairer.positions(left, right)
+        partners[left] = np.where(positions == NONE, NONE, right[positions])
+    _drop_misfits(reference, candidate, partners, renamed)
+    codes = _codes(reference, candidate)
+    if reference.is_op.any() and candidate.is_op.any():
+        _pair_operators(reference, candidate, partners, codes)
+    left = np.flatnonzero(partners != NONE)
+    left = left[np.argsort(reference.enters[left])]
+    right = partners[left]
+    parents = _parents(reference, candidate, left, right)
+    return Pairs(left, right, parents, codes[0][left] == codes[1][right])
+
+
+class _Pairer:
+    """Pairs the calls of one pass. Passes that ran the same modules share the answer."""
+
+    def __init__(self, reference: Side, candidate: Side, renamed: dict[str, str]) -> None:
+        self._sides = reference, candidate
+        self._renamed = set(renamed.values())
+        self._keys = [_keys(reference, renamed), _keys(candidate, {})]
+        self._answers: dict[tuple[bytes, bytes], Numbers] = {}
+
+    def positions(self, left: Numbers, right: Numbers) -> Numbers:
+        reference, candidate = self._sides
+        sites = reference.sites[left], candidate.sites[right]
+        key = sites[0].tobytes(), sites[1].tobytes()
+        if key not in self._answers:
+            partners = self._by_path(left, right)
+            if (partners != NONE).sum() < min(len(left), len(right)):
+                partners = self._aligner.align(left, right, partners)
+            self._answers[key] = partners
+        return self._answers[key]
+
+    @cached_property
+    def _aligner(self) -> Aligner:
+        return Aligner(*self._sides)
+
+    def _by_path(self, left: Numbers, right: Numbers) -> Numbers:
+        ours, theirs = self._positions_by_key(0, left), self._positions_by_key(1, right)
+        shifted = _shifted_lists(ours, theirs)
+        partners = np.full(len(left), NONE)
+        for key, positions in ours.items():
+            others = theirs.get(key, [])
+            if key in self._renamed:
+                partners[positions[: len(others)]] = others[: len(positions)]
+            elif len(positions) == len(others) and not shifted.intersection(_lists_along(key)):
+                is_namesake = self._is_mere_namesake(left[positions[0]], right[others[0]])
+                if ours.keys() == theirs.keys() or not is_namesake:
+                    partners[positions] = others
+        return partners
+
+    def _is_mere_namesake(self, left: int, right: int) -> bool:
+        """As a `dropout` of attention weights and one of a result, or a fused `up` and a split."""
+        reference, candidate = self._sides
+        if not (reference.is_leaf[left] and candidate.is_leaf[right]):
+            return False
+        ours, theirs = reference.main_outputs[left], candidate.main_outputs[right]
+        return NONE not in (ours, theirs) and reference.numels[ours] != candidate.numels[theirs]
+
+    def _positions_by_key(self, side: int, calls: Numbers) -> dict[str, list[int]]:
+        positions, keys = defaultdict(list), self._keys[side]
+        for position, site in enumerate(self._sides[side].sites[calls].tolist()):
+            positions[keys[site]].append(position)
+        return positions
+
+
+def _keys(side: Side, renamed: dict[str, str]) -> list[str]:
+    """By site: its path, as the candidate would have it."""
+    taken = set(renamed.values())
+    return [
+        f"{site.type}()"
+        if site.kind == "op"
+        else renamed.get(site.path, f"{site.path}?" if site.path in taken else site.path)
+        for site in side.log.sites
+    ]
+
+
+def _lists_along(path: str) -> dict[str, str]:
+    """Each list that the path leads through, and the position in it."""
+    parts = path.split(".")
+    return {".".join(parts[:depth]): part for depth, part in enumerate(parts) if part.isdigit()}
+
+
+def _shifted_lists(ours: Iterable[str], theirs: Iterable[str]) -> set[str]:
+    """The lists whose lengths differ, so that equal positions in them prove nothing."""
+    left, right = (
+        {entry for path in paths for entry in _lists_along(path).items()}
+        for paths in (ours, theirs)
+    )
+    return {name for name, _ in left ^ right}
+
+
+def _drop_misfits(
+    reference: Side, candidate: Side, partners: Numbers, renamed: dict[str, str]
+) -> None:
+    """Two wrappers are counterparts only if they hold the same paired layers."""
+    left = np.flatnonzero(partners != NONE)
+    right = partners[left]
+    is_layer = reference.is_leaf[left] | candidate.is_leaf[right]
+    is_layer &= reference.own_weights[left] + candidate.own_weights[right] > 0
+    contents = []
+    for side, calls in ((reference, left), (candidate, right)):
+        marks = np.zeros(len(side.sites), np.uint64)
+        marks[calls[is_layer]] = mix(left[is_layer], left[is_layer])
+        contents.append(side.subtree_sums(marks)[calls])
+    is_given = np.array([not one.path or one.path in renamed for one in reference.log.sites], bool)
+    partners[left[(contents[0] != contents[1]) & ~is_given[reference.sites[left]]]] = NONE
+
+
+def _codes(reference: Side, candidate: Side) -> list[Numbers]:
+    """By call: a hash of its class and those of the modules that it called."""
+    sites = [*reference.log.sites, *candidate.log.sites]
+    is_qualified = all(site.qualified_name for site in sites)
+    classes = number_each(site.qualified_name if is_qualified else site.type for site in sites)
+    codes = []
+    for side, offset in ((reference, 0), (candidate, len(reference.log.sites))):
+        own = classes[side.sites + offset]
+        code = mix(own, own)
+        children = np.flatnonzero((side.parents != NONE) & ~side.is_op)
+        np.add.at(code, side.parents[children], mix(code[children], own[children]))
+        codes.append(code)
+    return codes
+
+
+def _pair_operators(
+    reference: Side, candidate: Side, partners: Numbers, codes: list[Numbers]
+) -> None:
+    """Within one class, operators pair for as long as both sides ran the same ones."""
+    ours, theirs = _operators_by_parent(reference), _operators_by_parent(candidate)
+    for parent, operators in ours.items():
+        partner = NONE if parent == NONE else int(partners[parent])
+        others = theirs.get(partner, [])
+        if parent == NONE:
+            is_alike = [kind for _, kind in operators] == [kind for _, kind in others]
+            is_alike &= not (reference.is_op.all() or candidate.is_op.all())
+        else:
+            is_alike = partner != NONE and codes[0][parent] == codes[1][partner]
+        for (left, kind), (right, other) in zip(operators, others, strict=False):
+            if not is_alike or kind != other:
+                break
+            partners[left] = right
+
+
+def _operators_by_parent(side: Side) -> dict[int, list[tuple[int, str]]]:
+    operators = defaultdict(list)
+    calls = np.flatnonzero(side.is_op)
+    columns = calls.tolist(), side.parents[calls].tolist(), side.sites[calls].tolist()
+    for call, parent, site in zip(*columns, strict=True):
+        operators[parent].append((call, side.log.sites[site].type))
+    return operators
+
+
+def _parents(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
+    ends = reference.exits[left].tolist()
+    other_starts, other_ends = candidate.enters[right].tolist(), candidate.exits[right].tolist()
+    parents: list[int] = []
+    running: list[int] = []
+    for pair, start in enumerate(other_starts):
+        while running and ends[running[-1]] < ends[pair]:
+            running.pop()
+        holders = (one for one in reversed(running) if other_starts[one] < start < other_ends[one])
+        parents.append(next(holders, NONE))
+        running.append(pair)
+    return np.array(parents, np.int32)

@@ -1,0 +1,124 @@
+"""The verdict of a comparison, and its report as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis.comparison.explaining import SIDE_NAMES, Explanation, explain
+from tracemodel.analysis.comparison.locating import Status
+from tracemodel.analysis.comparison.matching import Basis, State
+from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.subtrees import Numbers
+from tracemodel.analysis.wording import call_name, count, number
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, Role
+
+_MOST_NAMED = 6
+
+
+class Conclusion(NamedTuple):
+    verdict: str
+    agrees: bool
+    first: Explanation | None
+
+
+def conclude(outcome: Outcome) -> Conclusion:
+    culprit, shortfall = outcome.culprit, _shortfall(outcome)
+    first = None if culprit is None else explain(outcome, culprit)
+    if shortfall and not (culprit and culprit.kind == "crash"):
+        if culprit is None or first is None or outcome.pairs.parent[culprit.pair] == NONE:
+            remark = " What does pair up differs." if culprit else ""
+            return Conclusion(f"Too little pairs up to judge: {shortfall}.{remark}", False, None)
+        return Conclusion(
+            f"{first.headline} But too little pairs up to be sure: {shortfall}.", False, first
+        )
+    if first is not None:
+        return Conclusion(first.headline, False, first)
+    if reservation := _reservation(outcome):
+        return Conclusion(f"No divergence in what both sides ran, but {reservation}.", False, None)
+    return Conclusion(f"The runs agree{_grounds(outcome)}.", True, None)
+
+
+def render(outcome: Outcome, conclusion: Conclusion) -> str:
+    details = [] if conclusion.first is None else conclusion.first.details
+    return "\n".join([conclusion.verdict, *(f"  {line}" for line in details), *notes(outcome)])
+
+
+def notes(outcome: Outcome) -> list[str]:
+    """What was compared, and what was not."""
+    tally = np.bincount(outcome.statuses, minlength=len(Status))
+    differing = tally[Status.INHERITS] + tally[Status.DIVERGES]
+    paired = count(len(outcome.pairs), "call")
+    lines = [f"{paired} paired: {tally[Status.AGREES]:,} agree, {differing:,} differ."]
+    if len(harmless := outcome.pairs.reference[outcome.statuses == Status.HARMLESS]):
+        lines.append(f"Different, but to no effect: {_listed(outcome.reference.log, harmless)}.")
+    for label, (side, _), calls in zip(
+        SIDE_NAMES, outcome.sides(), outcome.unpaired(), strict=True
+    ):
+        if len(calls):
+            lines.append(f"Only in the {label}: {_listed(side.log, calls)}.")
+    for noun, ours, theirs in (
+        ("operators", *(side.is_op.any() for side, _ in outcome.sides())),
+        ("gradients", *((side.roles == Role.GRAD).any() for side, _ in outcome.sides())),
+    ):
+        if ours != theirs:
+            lines.append(f"Only the {SIDE_NAMES[bool(theirs)]} has {noun}, so none were compared.")
+    return lines
+
+
+def _listed(log: Log, calls: Numbers) -> str:
+    sites = log.calls.column("site")[calls]
+    examples = dict(zip(sites.tolist(), calls.tolist(), strict=True))
+    names = list(Counter(call_name(log, call) for call in examples.values()))
+    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + rest
+
+
+def _shortfall(outcome: Outcome) -> str:
+    """Why the pairs are too few, or nothing."""
+    (ours, our_total), (theirs, their_total) = coverage = outcome.coverage()
+    shares = [compared / max(total, 1) for compared, total in coverage]
+    # One side may have recorded only a part, on purpose.
+    if min(shares) >= 0.5 or (max(shares) >= 0.9 and min(ours, theirs) >= 8):
+        return ""
+    return (
+        f"{ours:,} of the reference's {count(our_total, 'layer')} and "
+        f"{theirs:,} of the candidate's {their_total:,} could be compared"
+    )
+
+
+def _reservation(outcome: Outcome) -> str:
+    """Why runs without a divergence still do not count as equal, or nothing."""
+    for label, (side, _) in zip(SIDE_NAMES, outcome.sides(), strict=True):
+        ended_by = side.log.failures.get(NONE)
+        if failure := next((side.log.failures.get(call) for call in side.log.crashes), ended_by):
+            return f"the {label} raised {failure.type}"
+    ours, theirs = outcome.steps
+    if ours != theirs:
+        return f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
+    return ""
+
+
+def _grounds(outcome: Outcome) -> str:
+    rows = outcome.rows
+    is_result = (rows["role"] == Role.OUTPUT) | (rows["role"] == Role.GRAD)
+    rows = rows[is_result & (rows["state"] == State.AGREES)]
+    bases = np.bincount(rows["basis"], minlength=len(Basis))
+    calls = count(int((outcome.statuses == Status.AGREES).sum()), "call")
+    if bases[Basis.FINGERPRINT] == len(rows):
+        words = f" bit for bit in {calls}"
+    else:
+        errors = rows["relative_error"]
+        largest = errors[~(errors > rows["tolerance"])].max(initial=0)
+        words = f" in {calls}, with a relative error of at most {number(largest)}"
+    if bases[Basis.SUMMARY]:
+        share = f"{bases[Basis.SUMMARY]:,} of {count(len(rows), 'tensor')}"
+        words += f", going by summaries alone for {share}"
+    if bases[Basis.UNPADDED]:
+        words += ", except at padded positions"
+    if harmless := int((outcome.statuses == Status.HARMLESS).sum()):
+        words += f"; {harmless:,} more differ with no effect on what follows"
+    return words

@@ -1,0 +1,207 @@
+"""One of the two runs, as arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from tracemodel.analysis.comparison.tolerance import is_fill, roundoff_of
+from tracemodel.analysis.subtrees import Numbers, Subtrees
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, CallFlag, Role, Signature
+
+
+class Side:
+    """Arrays by value have one more cell, which `NONE` picks and which says "unknown"."""
+
+    def __init__(
+        self,
+        log: Log,
+        fetch: Callable[[int], Tensor],
+        weights_now: Callable[[int], Mapping[str, Tensor]],
+    ) -> None:
+        """`fetch` gives a slot's tensor, and `weights_now` a call's weights if they are live."""
+        self.log, self.fetch, self.weights_now = log, fetch, weights_now
+        self.owners, self.roles, self.names, self.values = (
+            log.slots.column(name) for name in ("call", "role", "name", "value")
+        )
+        self.parents, self.sites, self.steps, self.flags = (
+            log.calls.column(name) for name in ("parent", "site", "step", "flags")
+        )
+        self.is_op = np.array([site.kind == "op" for site in log.sites], bool)[self.sites]
+        self.is_leaf = ~np.isin(np.arange(len(self.sites)), self.parents[~self.is_op])
+        """Whether it called no module."""
+        self.enters, self.exits = _clock(self.parents, Subtrees(log).sizes)
+        self._signatures = np.append(log.values.column("signature"), NONE)
+        self.numels = self.by_signature(_numel, NONE)
+        self.is_float = self.by_signature(lambda one: roundoff_of(one.dtype) > 0, False)
+        self.is_sharded = self.by_signature(_is_sharded, False)
+        self.fingerprints = np.append(log.values.column("fingerprint"), np.uint64(0))
+        self.statistics, self.sizes, self.peaks = self._summaries()
+
+    def by_signature(self, describe: Callable[[Signature], object], unknown: object) -> Numbers:
+        """One cell for each value."""
+        cells: Numbers = np.array([*map(describe, self.log.signatures), unknown])[self._signatures]
+        return cells
+
+    def counts(self, name: str) -> Numbers:
+        """One of the summaries' counts, for each value."""
+        return np.append(self.log.values.column(name), NONE)
+
+    def signature(self, slot: int) -> Signature:
+        return self.log.signatures[self._signatures[self.values[slot]]]
+
+    def name(self, slot: int) -> str:
+        return self.log.names[self.names[slot]]
+
+    def contains(self, outer: int, inner: int) -> bool:
+        return bool(self.enters[outer] <= self.enters[inner] < self.exits[outer])
+
+    def subtree_sums(self, amounts: Numbers) -> Numbers:
+        """For each call, the sum of `amounts` over itself and all the calls within it."""
+        totals = np.zeros(2 * len(amounts) + 1, amounts.dtype)
+        totals[self.enters + 1] = amounts
+        np.cumsum(totals, out=totals)
+        sums: Numbers = totals[self.exits] - totals[self.enters]
+        return sums
+
+    def source_sizes(self, slots: Numbers) -> Numbers:
+        """The typical magnitude of what each tensor was computed from, or NaN."""
+        calls = self.owners[slots]
+        inputs = self.main_inputs[calls]
+        sizes = np.where(self.is_float[inputs], self.sizes[inputs], np.nan)
+        sizes[self.roles[slots] != Role.OUTPUT] = np.nan
+        arriving = self._output_gradient_sizes
+        from_above = np.fmax(arriving[calls], arriving[self.parents[calls]])
+        return np.where(self.roles[slots] == Role.GRAD, from_above, sizes)
+
+    @cached_property
+    def _output_gradient_sizes(self) -> Numbers:
+        slots = np.flatnonzero(self.roles == Role.GRAD)
+        slots = slots[self.roles[self.gradient_of[slots]] == Role.OUTPUT]
+        return np.append(self.sizes[self._last_of_each_call(slots)], np.nan)
+
+    @cached_property
+    def gradient_of(self) -> Numbers:
+        return self.log.slots.column("grad_of")
+
+    @cached_property
+    def faults(self) -> Numbers:
+        """By value: the counts of NaN and of Inf. A shard's say nothing of the whole."""
+        return np.where(self.is_sharded, NONE, [self.counts("nan"), self.counts("inf")])
+
+    @cached_property
+    def is_mask(self) -> Numbers:
+        """By value: whether it is boolean, or holds a number that stands for "masked out"."""
+        is_bool = self.by_signature(lambda one: one.dtype == "bool", False)
+        masks: Numbers = is_bool | is_fill(self.statistics[3]) | (self.counts("negative_inf") > 0)
+        return masks
+
+    @cached_property
+    def main_inputs(self) -> Numbers:
+        """By call: the value of its largest input, preferring activations to masks and indices."""
+        slots = np.flatnonzero(self.roles == Role.INPUT)
+        values = self.values[slots]
+        was_read = ~np.isnan(self.sizes[values])
+        order = np.lexsort(
+            (-slots, self.numels[values], self.is_float[values], ~self.is_mask[values], was_read)
+        )
+        return self._last_of_each_call(slots[order])
+
+    @cached_property
+    def main_outputs(self) -> Numbers:
+        """By call: the value of its first output."""
+        return self._last_of_each_call(np.flatnonzero(self.roles == Role.OUTPUT)[::-1])
+
+    @cached_property
+    def own_weights(self) -> Numbers:
+        """By call: how many weights it has. Biases are left out, as a port may lack them."""
+        slots = np.flatnonzero(self.roles == Role.PARAMETER)
+        values = self.values[slots]
+        is_matrix = self.by_signature(lambda one: len(one.shape or ()) > 1, False)[values]
+        matrices, largest = np.zeros((2, len(self.sites)), np.int64)
+        np.add.at(matrices, self.owners[slots], self.numels[values] * is_matrix)
+        np.maximum.at(largest, self.owners[slots], self.numels[values])
+        return np.maximum(matrices, largest)
+
+    @cached_property
+    def passes_through(self) -> Numbers:
+        """By call: whether it returned its input, as dropout does in evaluation."""
+        same: Numbers = (self.main_inputs == self.main_outputs) & (self.main_outputs != NONE)
+        return same
+
+    @cached_property
+    def roundoffs(self) -> Numbers:
+        """By call: the coarsest rounding among its tensors and autocast."""
+        coarsest = np.zeros(len(self.sites))
+        by_value = self.by_signature(lambda one: roundoff_of(one.dtype), 0.0)
+        np.maximum.at(coarsest, self.owners, by_value[self.values])
+        for flag in (CallFlag.AUTOCAST_FLOAT16, CallFlag.AUTOCAST_BFLOAT16):
+            dtype = str(flag.name).removeprefix("AUTOCAST_").lower()
+            coarsest = np.maximum(coarsest, roundoff_of(dtype) * (self.flags & int(flag) > 0))
+        return coarsest
+
+    @cached_property
+    def crashed(self) -> Numbers:
+        """By call: whether an exception that no module caught left it."""
+        crashed, origins = np.zeros(len(self.sites), bool), set(self.log.crashes)
+        for call, failure in self.log.failures.items():
+            if call != NONE and failure.origin in origins:
+                crashed[call] = True
+        return crashed
+
+    def _last_of_each_call(self, slots: Numbers) -> Numbers:
+        values = np.full(len(self.sites), NONE, np.int32)
+        values[self.owners[slots]] = self.values[slots]
+        return values
+
+    def _summaries(self) -> tuple[Numbers, Numbers, Numbers]:
+        """Mean, std, root mean square, min and max; a typical magnitude; the largest one."""
+        mean, std, norm, least, greatest = (
+            np.append(self.log.values.column(name), np.nan)
+            for name in ("mean", "std", "norm", "min", "max")
+        )
+        statistics = np.array(
+            [mean, std, norm / np.sqrt(np.maximum(self.numels, 1)), least, greatest]
+        )
+        statistics[np.isinf(statistics) | self.is_sharded] = np.nan
+        peaks = np.fmax(np.abs(statistics[3]), np.abs(statistics[4]))
+        sizes = np.fmax(statistics[2], np.hypot(statistics[0], statistics[1]))
+        return statistics, np.where(np.isnan(sizes), peaks, sizes), peaks
+
+
+def summary_distance(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
+    """How far apart the summaries of values are, relative to their size. NaN if unknown."""
+    size = np.fmax(reference.sizes[left], candidate.sizes[right]) + 1e-300
+    peak = np.fmax(reference.peaks[left], candidate.peaks[right]) + 1e-300
+    distance: Numbers = np.full(size.shape, np.nan)
+    for row, scale in enumerate((size, size, size, peak, peak)):
+        gap = np.abs(reference.statistics[row][left] - candidate.statistics[row][right])
+        distance = np.fmax(distance, gap / scale)
+    return distance
+
+
+def _clock(parents: Numbers, sizes: Numbers) -> tuple[Numbers, Numbers]:
+    """When each call begins and ends, on a clock that ticks at both and runs threads in turn."""
+    enters, next_tick = [], [0] * (len(parents) + 1)
+    for call, (parent, size) in enumerate(zip(parents.tolist(), sizes.tolist(), strict=True)):
+        enters.append(next_tick[parent])
+        next_tick[call] = next_tick[parent] + 1
+        next_tick[parent] += 2 * size
+    ticks = np.array(enters, np.int64)
+    return ticks, ticks + 2 * sizes - 1
+
+
+def _numel(signature: Signature) -> int:
+    if signature.sharding is not None:
+        return int(np.prod(signature.sharding.global_shape))
+    return NONE if signature.numel is None else signature.numel
+
+
+def _is_sharded(signature: Signature) -> bool:
+    """Whether the summary is of a part, and so says nothing of the whole."""
+    placements = signature.sharding.placements if signature.sharding else ()
+    return any(not one.startswith("Replicate") for one in placements)

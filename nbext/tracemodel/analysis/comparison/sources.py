@@ -1,0 +1,85 @@
+"""Gets the tensors to compare, and rations those that must be recomputed."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from tracemodel.analysis.comparison.metrics import broadcasts, plain
+from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.log.errors import TensorUnavailable
+from tracemodel.log.rows import NONE, Role
+
+_WORK = 2e9
+"""Each recomputation may cost a whole pass. Together they touch about this many elements."""
+_MOST_RECOMPUTED = 256
+_RESERVE = 8
+"""Further recomputations, for tensors whose summaries differ."""
+
+
+class Sources:
+    def __init__(self, reference: Side, candidate: Side, pairs: Pairs) -> None:
+        self._reference, self._candidate, self._pairs = reference, candidate, pairs
+        cost = max(_cost_of_pass(reference), _cost_of_pass(candidate))
+        self._allowance = min(int(_WORK / cost), _MOST_RECOMPUTED)
+        self._reserve = _RESERVE
+        self._padding: tuple[int, Tensor | None] = NONE, None
+
+    def tensors(self, left: int, right: int, *, is_urgent: bool) -> tuple[Tensor, Tensor] | None:
+        """Those of both slots, if they were kept or can be afforded."""
+        if not (_is_kept(self._reference, left) and _is_kept(self._candidate, right)):
+            if self._allowance > 0:
+                self._allowance -= 1
+            elif is_urgent and self._reserve > 0:
+                self._reserve -= 1
+            else:
+                return None
+        ours = read(self._reference, left)
+        theirs = None if ours is None else read(self._candidate, right)
+        return None if ours is None or theirs is None else (ours, theirs)
+
+    def shapes_clash(self, left: int, right: int) -> bool:
+        """Whether the slots are known to hold different numbers of different things."""
+        reference, candidate = self._reference, self._candidate
+        sizes = {
+            reference.numels[reference.values[left]],
+            candidate.numels[candidate.values[right]],
+        }
+        ours, theirs = reference.signature(left).shape, candidate.signature(right).shape
+        return len(sizes - {NONE}) == 2 and not broadcasts(ours or (), theirs or ())
+
+    def unpadded_positions(self, pair: int) -> Tensor | None:
+        """The `attention_mask` that the model was given, if that has padding."""
+        while self._pairs.parent[pair] != NONE:
+            pair = self._pairs.parent[pair]
+        if self._padding[0] != pair:
+            self._padding = pair, _attention_mask(self._reference, self._pairs.reference[pair])
+        return self._padding[1]
+
+
+def read(side: Side, slot: int) -> Tensor | None:
+    """The slot's whole tensor, as a strided one."""
+    try:
+        tensor = plain(side.fetch(slot))
+    except TensorUnavailable:
+        return None
+    sharding = side.signature(slot).sharding
+    return tensor if sharding is None or tensor.shape == sharding.global_shape else None
+
+
+def _is_kept(side: Side, slot: int) -> bool:
+    return int(side.values[slot]) in side.log.store
+
+
+def _cost_of_pass(side: Side) -> float:
+    elements = np.maximum(side.numels[side.values], 0) + 10_000.0
+    return float(np.bincount(side.steps[side.owners], elements).max(initial=1))
+
+
+def _attention_mask(side: Side, call: int) -> Tensor | None:
+    for slot in side.log.slots_of(call, Role.INPUT):
+        if side.name(slot) == "attention_mask" and (mask := read(side, slot)) is not None:
+            is_padded = mask.ndim == 2 and bool(mask.any() and not mask.all() and mask.min() == 0)
+            return mask != 0 if is_padded else None
+    return None

@@ -1,0 +1,71 @@
+"""How much two correct runs may differ. Errors here are relative L2 errors."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tracemodel.analysis.subtrees import Numbers
+
+SINGLE = 2.0**-24
+"""The roundoff of float32."""
+PRINTED = 2e-4
+"""Another tool's summaries may have been printed with five digits."""
+_ROUNDOFFS = {
+    **dict.fromkeys(("float64", "complex128"), 2.0**-53),
+    **dict.fromkeys(("float32", "complex64"), SINGLE),
+    **dict.fromkeys(("float16", "complex32"), 2.0**-11),
+    **dict.fromkeys(("bfloat16", "qint8", "quint8"), 2.0**-8),
+}
+
+
+class Tolerance(NamedTuple):
+    """As in `torch.allclose`: `|candidate - reference| <= atol + rtol * |reference|`."""
+
+    rtol: float
+    atol: float
+
+
+def roundoff_of(dtype: str) -> float:
+    """The largest relative error of one rounding; 0 for exact types."""
+    if dtype.startswith("float8"):
+        return 2.0**-4 if "e4m3" in dtype else 2.0**-3
+    return _ROUNDOFFS.get(dtype, 0.0)
+
+
+def allowed_error(carried: float, roundoff: float) -> float:
+    """What a call may make of the error `carried` into it, plus its own rounding.
+
+    Attention and normalization amplify a small error many times, but a large one saturates. Half
+    precision accumulates its sums in float32, so it rounds fewer times in one call.
+    """
+    roundings = 32 if roundoff <= SINGLE else 8
+    return min(16 * carried, 4 * carried + 0.05, carried + 0.4) + min(roundings * roundoff, 0.25)
+
+
+def allowed_stretch(carried: float, roundoff: float) -> float:
+    """Rounding has no direction, so far less is allowed of an error that scales every element."""
+    return 2 * carried + 8 * roundoff
+
+
+def is_fill(elements: Numbers) -> Numbers:
+    """Whether each is one of the numbers that masks use in place of minus infinity."""
+    half_minimum = (elements >= -65504) & (elements <= -65000)
+    fills: Numbers = (elements <= -9e8) | half_minimum | (elements == -1e4) | (elements == -9984)
+    return fills
+
+
+def epsilon_of(attributes: dict[str, str]) -> tuple[str, float] | None:
+    """A module's epsilon, under whichever name it has."""
+    for name, text in attributes.items():
+        if {"eps", "epsilon"} & set(name.lower().split("_")):
+            try:
+                return name, float(text)
+            except ValueError:
+                continue
+    return None
+
+
+def epsilons_differ(reference: dict[str, str], candidate: dict[str, str]) -> bool:
+    left, right = epsilon_of(reference), epsilon_of(candidate)
+    return bool(left and right and not math.isclose(left[1], right[1], rel_tol=1e-6))
