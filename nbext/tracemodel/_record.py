@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import Tensor
 
 from tracemodel.analysis.wording import value_line
@@ -48,6 +49,24 @@ class TensorRecord:
     @property
     def numel(self) -> int | None:
         return self._signature.numel
+
+    @property
+    def global_shape(self) -> tuple[int, ...] | None:
+        """For a DTensor, the shape of the whole. Everything else describes the local shard."""
+        sharding = self._signature.sharding
+        return sharding and sharding.global_shape
+
+    @property
+    def mesh(self) -> list[Any] | None:
+        """For a DTensor, the ranks of its device mesh, nested by axis."""
+        sharding = self._signature.sharding
+        return sharding and np.reshape(sharding.mesh_ranks, sharding.mesh_shape).tolist()
+
+    @property
+    def placements(self) -> tuple[str, ...] | None:
+        """For a DTensor, one for each axis of the mesh: `Shard(0)`, `Replicate()`."""
+        sharding = self._signature.sharding
+        return sharding and sharding.placements
 
     @property
     def mean(self) -> float | None:

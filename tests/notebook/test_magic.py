@@ -7,6 +7,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
+import tracemodel
 from tests.notebook.kernels import WIDGET, started_kernel
 
 SET_UP = """
@@ -323,3 +324,45 @@ def test_runs_on_ipyparallel_engines(kernel):
         assert kernel.value("client[0]['calls']") == 1
     finally:
         kernel.run("cluster.stop_cluster_sync()")
+
+
+def test_save_also_after_an_error(kernel, tmp_path):
+    folder = tmp_path / "a run"
+    kernel.run(f"%%tracemodel --save '{folder}'\nmodel(x)\nmodel(x.T)", error="RuntimeError")
+    assert tracemodel.load(folder).verdict == kernel.value("_trace.verdict")
+
+
+def test_a_failed_save_leaves_the_cell_and_the_trace(kernel, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    answer = kernel.run(f"%%tracemodel run --save {tmp_path / 'file'}\nmodel(x)\n7")
+    assert "The trace was not saved" in answer.printed
+    assert (answer.results, kernel.value("len(run.calls)")) == (["7"], 8)
+
+
+def test_against_a_variable_or_a_saved_trace(kernel, tmp_path):
+    kernel.run(f"%%tracemodel reference --quiet --save {tmp_path}\nmodel(x);")
+    for name in "reference", tmp_path:
+        answer = kernel.run(f"%%tracemodel --against {name}\nmodel[3].bias.data += 1\nmodel(x);")
+        assert "model.3" in "".join(answer.shown("text/plain"))
+
+
+@pytest.mark.parametrize("name", ["missing", "x"])
+def test_against_something_else_is_a_usage_error(kernel, name):
+    answer = kernel.run(f"%%tracemodel --against {name}\nran = True", error="UsageError")
+    assert name in answer.reply["evalue"]
+    assert kernel.value("ran") is None
+
+
+def test_a_long_cell_shows_progress_that_then_goes_away(kernel):
+    messages = []
+
+    def collect(message):
+        if message["content"].get("transient", {}).get("display_id"):
+            messages.append((message["msg_type"], message["content"]["data"]))
+            if len(messages) == 1:
+                kernel.manager.interrupt_kernel()
+
+    cell = "%%tracemodel\nmodel(x)\nmodel(x)\ntime.sleep(300)"
+    kernel.client.execute_interactive(cell, output_hook=collect, stop_on_error=False)
+    assert re.match(r"Tracing: 16 calls · step 1 · .*B kept", messages[0][1]["text/plain"])
+    assert messages[-1] == ("update_display_data", {})

@@ -135,7 +135,7 @@ def step_count(log: Log) -> int:
     roots = log.children_of(NONE)
     modules = np.array([site.kind == "module" for site in log.sites], bool)
     roots = roots[modules[log.calls.column("site")[roots]]]
-    return len(np.unique(log.calls.column("step")[roots]))
+    return int(np.count_nonzero(np.bincount(log.calls.column("step")[roots])))
 
 
 def sentence_of(text: str) -> str:

@@ -121,7 +121,8 @@ def _kind_of(log: Log, value: int) -> str:
 
 
 def _holding(log: Log, value: int) -> str:
-    return f"({tensor_type(log.signature_of(value))}) holds {non_finite_counts(log, value)}"
+    signature, holds = log.signature_of(value), f"holds {non_finite_counts(log, value)}"
+    return holds if signature.shape is None else f"({tensor_type(signature)}) {holds}"
 
 
 def _circumstance(log: Log, origin: Origin) -> str:

@@ -6,7 +6,7 @@ import math
 from pathlib import PurePath
 
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, SOME, Signature, Site
+from tracemodel.log.rows import NONE, SOME, Sharding, Signature, Site
 from tracemodel.log.source import Frame
 
 _DTYPE_PREFIXES = (
@@ -34,8 +34,13 @@ def tensor_type(signature: Signature, *, device: bool = True) -> str:
         signature.device if device else "",
         "" if signature.layout in ("strided", "quantized") else signature.layout,
         f"{short_dtype(signature.dtype)}[{lengths}]",
+        "" if signature.sharding is None else _sharding_text(signature.sharding),
     )
     return " ".join(word for word in words if word)
+
+
+def _sharding_text(sharding: Sharding) -> str:
+    return f"{', '.join(sharding.placements)} of {list(sharding.global_shape)}"
 
 
 def number(value: float) -> str:

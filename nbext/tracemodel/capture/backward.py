@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,12 +14,23 @@ from tracemodel.capture import evidence, torch_private
 from tracemodel.capture.guard import Guard
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.patching import Patches
+from tracemodel.capture.probes import Probe
 from tracemodel.capture.tape import Note, Tape, notes_on
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, BackwardFault, Role
+from tracemodel.log.rows import NONE, SOME, BackwardFault, Role, Signature, Summary
 
 Gradients = Sequence[Tensor | None]
+
+
+class _Suspect(NamedTuple):
+    """A node that made, or on an accelerator may have made, a non-finite gradient."""
+
+    name: str
+    number: int
+    made: Probe
+    received: Probe
+    value: int
 
 
 class BackwardPass:
@@ -39,8 +50,9 @@ class BackwardPass:
         self._view_sums: dict[int, Tensor] = {}
         self._written_views: set[int] = set()
         self._recorded: set[int] = set()
-        self._faults: list[tuple[Any, int]] = []
-        self._has_spread = False
+        self._sharded_leaves: list[Tensor] = []
+        self._suspects: list[_Suspect] = []
+        self._arrivals: list[Probe] = []
 
     def run(self, work: Callable[..., object], *args: Any) -> None:
         """Returns nothing, so that as a hook it leaves the gradients as they are."""
@@ -52,6 +64,9 @@ class BackwardPass:
             self._tapes[tape] = None
             for leaf, slot in tape.leaves:
                 self._leaf_slots[id(leaf)].append(slot)
+                # FSDP fills in a shard's gradient by itself, with no node to tell of it.
+                if torch_private.is_sharded(leaf) and leaf.grad is None:
+                    self._sharded_leaves.append(leaf)
 
     def hook(self, roots: Sequence[Any], hooks: Patches) -> None:
         nodes = {node: notes_on(node, self._key) for node in _graph_of(roots)}
@@ -81,12 +96,13 @@ class BackwardPass:
             self._record(self._leaf_slots.get(leaf, ()), gradient)
         for slot, gradient in self._view_sums.items():
             self._record([slot], gradient)
+        for shard in self._sharded_leaves:
+            if shard.grad is not None:
+                self._record(self._leaf_slots[id(shard)], shard.grad)
         self._values.flush()
-        # A NaN that `where` or a mask drops within a module's own code harms nothing.
-        if self._faults and self._has_spread and self._tapes:
+        if self._tapes and (births := self._births()):
             scaled = evidence.uses_loss_scaling(sys._getframe())
-            self._log.backward_faults += [self._fault(*one, scaled) for one in self._faults]
-        self._faults, self._leaf_sums, self._view_sums = [], {}, {}
+            self._log.backward_faults += [self._fault(birth, scaled) for birth in births]
 
     def _hook_node(self, node: Any, notes: list[Note], hooks: Patches) -> None:
         def before(work: Callable[..., None], *args: Any) -> None:
@@ -142,25 +158,39 @@ class BackwardPass:
                 _accumulate(self._view_sums, note.slot, note.window.cut(made[0]))
 
     def _check(self, node: tuple[str, int], made: Gradients, received: Gradients) -> None:
-        bad = _first_non_finite(made)
-        if bad is None:
-            return
-        # Without an earlier fault, a bad incoming gradient was passed in, or is a sum that
-        # overflowed; and a checkpoint's node only hands on what its inner pass made.
-        is_birth = not node[0].startswith("Checkpoint") and _first_non_finite(received) is None
-        if is_birth or not self._faults:
-            self._faults.append((node, self._values.read(bad, None)))
+        probe = Probe(made)
+        if probe.may_be_bad:
+            value = NONE if probe.bad is None else self._values.read(probe.bad, None)
+            incoming = Probe(received)
+            probe.bad = incoming.bad = None
+            self._suspects.append(_Suspect(*node, probe, incoming, value))
 
     def _note_arrival(self, gradient: Tensor) -> None:
-        if self._faults and not self._has_spread:
-            self._has_spread = evidence.has_non_finite(gradient)
+        if self._suspects:
+            self._arrivals.append(Probe([gradient]))
+            self._arrivals[-1].bad = None
+
+    def _births(self) -> list[_Suspect]:
+        probes = [probe for one in self._suspects for probe in (one.made, one.received)]
+        Probe.settle(probes + self._arrivals)
+        # A NaN that `where` or a mask drops within a module's own code harms nothing.
+        if not any(arrival.may_be_bad for arrival in self._arrivals):
+            return []
+        bad = [one for one in self._suspects if one.made.may_be_bad]
+        # The first counts even if it received one: that was passed in, or is a sum that
+        # overflowed. A checkpoint's node only hands on what its inner pass made.
+        return bad[:1] + [
+            one for one in bad[1:] if not (one.received.may_be_bad or "Checkpoint" in one.name)
+        ]
 
     def _record(self, slots: Sequence[int], gradient: Tensor) -> None:
         log = self._log
         slots = [slot for slot in slots if slot != NONE and slot not in self._recorded]
         if not slots:
             return
-        if self._faults and any(log.site_of(log.slots[one].call).kind == "module" for one in slots):
+        if self._suspects and any(
+            log.site_of(log.slots[one].call).kind == "module" for one in slots
+        ):
             self._note_arrival(gradient)
         value = self._values.read(gradient, Place.WITHIN)
         for slot in slots:
@@ -170,8 +200,12 @@ class BackwardPass:
                 self._recorded.add(slot)
                 log.slots.append(row.call, Role.GRAD, row.name, value, slot)
 
-    def _fault(self, node: tuple[str, int], value: int, scaled: bool) -> BackwardFault:
-        name, number = node
+    def _fault(self, birth: _Suspect, scaled: bool) -> BackwardFault:
+        name, number, made, _, value = birth
+        if value == NONE:
+            counts = Summary(nan=SOME) if made.has_nan else Summary(inf=SOME)
+            signature = self._log.signatures.add(Signature(None, "", "", None))
+            value = self._log.values.append(signature, 0, NONE, *counts)
         makers = [tape.maker_of(number) for tape in self._tapes]
         call = max(makers)
         outside = call == NONE
@@ -190,12 +224,6 @@ def _graph_of(roots: Sequence[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             waiting += [following for following, _ in node.next_functions]
-
-
-def _first_non_finite(gradients: Gradients) -> Tensor | None:
-    return next(
-        (one for one in gradients if one is not None and evidence.has_non_finite(one)), None
-    )
 
 
 def _accumulate(sums: dict[int, Tensor], key: int, gradient: Tensor) -> None:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from tracemodel.capture import torch_private
-from tracemodel.log.packing import Parts, copy_to_host, split
-from tracemodel.log.rows import Signature
+from tracemodel.capture import on_device, torch_private
+from tracemodel.log.packing import Parts, copy_to_host, pieces_of, split
+from tracemodel.log.rows import Sharding, Signature
 
 CHUNK = 1 << 20
 """Elements handled at a time, which bounds every temporary."""
@@ -64,11 +65,27 @@ def memory_of(tensor: Tensor) -> memoryview:
     return _view_memory(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
 
 
-def unwrap(tensor: Tensor) -> Tensor:
-    """The tensor that holds the data: a DTensor's shard, or the batch behind `vmap`."""
-    if (shard := torch_private.local_shard(tensor)) is not None:
-        tensor = shard
+def unwrap(tensor: Tensor, *, wait: bool = True) -> Tensor:
+    """The tensor that holds the data: a DTensor's shard, or the batch behind `vmap`.
+
+    With `wait`, the result of a functional collective is complete.
+    """
+    if type(tensor) not in _PLAIN_TYPES:
+        tensor = torch_private.collective_result(torch_private.local_shard(tensor), wait=wait)
     return torch_private.untransformed(tensor) if torch_private.is_transformed(tensor) else tensor
+
+
+def sharding_of(tensor: Any) -> Sharding | None:
+    if not torch_private.is_sharded(tensor):
+        return None
+    mesh = tensor.device_mesh
+    return Sharding(
+        tuple(tensor.shape),
+        tuple(mesh.shape),
+        tuple(mesh.mesh.flatten().tolist()),
+        tuple(mesh.mesh_dim_names or ()),
+        tuple(map(_placement_text, tensor.placements)),
+    )
 
 
 def signature_of(tensor: Tensor) -> Signature:
@@ -101,16 +118,17 @@ def content_of(tensor: Tensor) -> Content:
     return Content(signature, parts)
 
 
+def stays_on_device(content: Content) -> bool:
+    return content.signature.layout == "strided" and on_device.can_measure(content.parts["data"])
+
+
 def chunks_of(part: Tensor) -> Iterator[Tensor]:
     """The elements in row-major order, as flat host tensors of at most `CHUNK` elements."""
     if is_in_host_order(part):
-        yield from torch.split(part.view(-1), CHUNK) if part.numel() else ()
-    elif part.numel() <= CHUNK:
-        yield from chunks_of(copy_to_host(part))
+        pieces: Iterable[Tensor] = pieces_of(part.view(-1), CHUNK)
     else:
-        rows = CHUNK // (part.numel() // len(part))
-        for piece in torch.split(part, rows) if rows else part.unbind():
-            yield from chunks_of(piece)
+        pieces = (copy_to_host(piece).view(-1) for piece in pieces_of(part, CHUNK))
+    return (piece for piece in pieces if len(piece))
 
 
 def fingerprint_bytes(data: bytes | memoryview) -> int:
@@ -119,7 +137,7 @@ def fingerprint_bytes(data: bytes | memoryview) -> int:
 
 
 def fingerprint_content(content: Content) -> int:
-    """The same for equal elements, whatever their strides or device."""
+    """The same for equal elements, whatever their strides."""
     digest = xxhash.xxh3_64()
     for part in content.parts.values():
         if content.signature.layout not in ("strided", "mkldnn"):
@@ -133,9 +151,19 @@ def fingerprint_of(tensor: Tensor) -> int:
     """What a log's `fingerprint` would be for this tensor; 0 if it cannot be read."""
     with torch_private.hidden():
         try:
-            return fingerprint_content(content_of(unwrap(tensor)))
+            content = content_of(unwrap(tensor))
+            if stays_on_device(content):
+                return on_device.as_unsigned(int(on_device.fingerprint(content.parts["data"])))
+            return fingerprint_content(content)
         except Exception:
             return 0
+
+
+def _placement_text(placement: Any) -> str:
+    kind = type(placement).__name__
+    if kind == "Shard":
+        return f"Shard({placement.dim})"
+    return f"Partial({placement.reduce_op})" if kind == "Partial" else repr(placement)
 
 
 def _rows_of(nested: Tensor) -> list[Tensor]:
@@ -158,6 +186,8 @@ def _check_readable(tensor: Tensor) -> None:
         raise Unreadable("It was a lazy parameter that had no values yet.")
     if tensor.is_meta:
         raise Unreadable("It is on the meta device, where tensors have no values.")
+    if on_device.is_being_captured(tensor):
+        raise Unreadable("A CUDA graph was being captured, so it had no values yet.")
     if torch_private.is_legacy_batched(tensor):
         raise Unreadable("It is a batched gradient, whose values torch does not expose.")
     if torch_private.overrides_dispatch(tensor) and not tensor.is_nested:

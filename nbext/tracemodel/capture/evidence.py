@@ -11,12 +11,11 @@ from types import CodeType, FrameType, TracebackType
 import torch
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, modules, torch_private
+from tracemodel.capture import modules, torch_private
 from tracemodel.capture.stacks import is_hidden
 from tracemodel.capture.surroundings import attributes_of, frames_from, instances_in, locals_of
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.forms import shorten
-from tracemodel.log.rows import Role
 
 _DOTTED_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 _MOST_OPERANDS = 8
@@ -59,31 +58,6 @@ def operands_of(entries: list[TracebackType], values: ValueRecorder) -> tuple[tu
             operands = list(found.items())[:_MOST_OPERANDS]
             return tuple((name, values.read(tensor, None)) for name, tensor in operands)
     return ()
-
-
-def has_non_finite(tensor: Tensor) -> bool:
-    """Cheap for the usual answer, no. Call under `torch_private.hidden`."""
-    try:
-        parts = elements.content_of(elements.unwrap(tensor)).parts.values()
-        return any(
-            not bool(part.sum().isfinite())
-            and not all(bool(chunk.isfinite().all()) for chunk in elements.chunks_of(part))
-            for part in parts
-            if part.is_floating_point() or part.is_complex()
-        )
-    except (elements.Unreadable, RuntimeError, ValueError):
-        return False
-
-
-def bad_weights_of(model: nn.Module) -> list[tuple[str, Role, Tensor]]:
-    """The parameters and buffers that hold NaN or Inf, with their paths."""
-    with torch_private.hidden():
-        return [
-            (modules.joined(path, name), role, tensor)
-            for path, module in modules.named_modules(model)
-            for role, name, tensor in modules.weights_of(module, holders=False)
-            if has_non_finite(tensor)
-        ]
 
 
 def uses_loss_scaling(frame: FrameType | None) -> bool:

@@ -107,6 +107,13 @@ class Flattened:
         return f"{kind.__name__}(…)"
 
 
+def tensors_in(result: object) -> dict[str, Tensor]:
+    """By the names they would have as a call's outputs."""
+    flat = Flattened(set())
+    flat.add("output", result)
+    return flat.tensors
+
+
 def _open(item: Any) -> tuple[str, Items] | None:
     """A container's kind and items, read through the base class so that no user code runs."""
     kind = type(item)

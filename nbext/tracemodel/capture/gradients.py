@@ -12,7 +12,7 @@ import torch
 
 from tracemodel.capture import elements, torch_private
 from tracemodel.capture.backward import BackwardPass
-from tracemodel.capture.flattening import Flattened
+from tracemodel.capture.flattening import tensors_in
 from tracemodel.capture.guard import Guard
 from tracemodel.capture.invocation import Invocation, OpenCall, Seen
 from tracemodel.capture.patching import Patches
@@ -57,7 +57,7 @@ class GradientRecorder:
             call.original.outputs.update({name: slot for slot, name, _ in outputs})
         elif call.row == NONE and call.outermost:
             # Without a slot, the note still tells that this tape takes part in a pass.
-            outputs = [Seen(NONE, name, tensor) for name, tensor in _tensors_in(output).items()]
+            outputs = [Seen(NONE, name, tensor) for name, tensor in tensors_in(output).items()]
         for slot, _, tensor in (*call.weights, *outputs):
             if tensor.requires_grad:
                 leave_note(tensor, slot, tape, self._key)
@@ -126,7 +126,7 @@ class GradientRecorder:
         log, slots = self._log, call.original.outputs
         return [
             Seen(slots[name], name, tensor)
-            for name, tensor in _tensors_in(output).items()
+            for name, tensor in tensors_in(output).items()
             if name in slots
             and elements.fingerprint_of(tensor)
             == log.values[log.slots[slots[name]].value].fingerprint
@@ -135,9 +135,3 @@ class GradientRecorder:
 
 def _may_be_differentiated() -> bool:
     return torch.is_grad_enabled() or torch_private.in_custom_function()
-
-
-def _tensors_in(output: object) -> dict[str, torch.Tensor]:
-    flat = Flattened(set())
-    flat.add("output", output)
-    return flat.tensors

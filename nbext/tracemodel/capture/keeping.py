@@ -40,6 +40,9 @@ class Keeper:
     def wants(self, place: Place) -> bool:
         return False
 
+    def could_hold(self, size: int) -> bool:
+        return size <= self._budget
+
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         """Keep the value if the policy says so. Unless `owned`, `source` is the user's memory."""
 
@@ -203,6 +206,9 @@ class SpillingKeeper(Keeper):
 
     def wants(self, place: Place) -> bool:
         return not self._stopped
+
+    def could_hold(self, size: int) -> bool:
+        return True
 
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         if value in self._store or self._stopped:

@@ -89,12 +89,11 @@ def joined(path: str, name: str) -> str:
 def type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(getattr(module, "original_name", type(module).__name__))
-    # A lazy module turns into this class during its first call.
-    return str((getattr(type(module), "cls_to_become", None) or type(module)).__name__)
+    return _class_of(module).__name__
 
 
 def site_of(module: nn.Module, model: str, path: str) -> Site:
-    kind = type(module)
+    kind = _class_of(module)
     return Site(
         "module",
         model,
@@ -141,6 +140,14 @@ def may_fuse(module: nn.Module) -> bool:
         # It looks at its first layer's weights alone.
         return len(module.layers) > 0 and may_fuse(module.layers[0])
     return not (torch.is_grad_enabled() and any(one.requires_grad for one in module.parameters()))
+
+
+def _class_of(module: nn.Module) -> type:
+    kind = type(module)
+    if torch_private.is_fully_sharded(kind):
+        return kind.__bases__[-1]
+    # A lazy module turns into this class during its first call.
+    return getattr(kind, "cls_to_become", None) or kind
 
 
 def _is_holder(parent: nn.Module, child: nn.Module | None) -> bool:

@@ -60,6 +60,10 @@ class Operator:
         return self.qualified_name.startswith("torch.distributed.")
 
     @property
+    def is_functional_collective(self) -> bool:
+        return self.qualified_name.startswith("torch.ops._c10d_functional")
+
+    @property
     def is_uninitialized(self) -> bool:
         return self.type.removeprefix("new_").startswith("empty")
 
@@ -95,7 +99,9 @@ def operator_for(function: Callable[..., Any], caller: FrameType) -> Operator | 
 def _describe(function: Callable[..., Any]) -> Operator | None:
     if (registered := torch_private.registered_operator(function)) is not None:
         name, parameters = registered
-        if name.startswith("profiler."):
+        if name.startswith("profiler.") or name.endswith(
+            (".wait_tensor", "._wrap_tensor_autograd")
+        ):
             return None
         names = ParameterNames(parameters)
         return Operator(function, name.partition(".")[2], f"torch.ops.{name}", names)

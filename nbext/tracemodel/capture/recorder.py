@@ -10,9 +10,10 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
-from tracemodel.capture import dispatch, evidence, torch_private
+from tracemodel.capture import dispatch, evidence, probes, torch_private
 from tracemodel.capture.direct_forward import running_forwards
 from tracemodel.capture.gradients import GradientRecorder
 from tracemodel.capture.guard import Guard
@@ -53,6 +54,7 @@ class Recorder:
         self._step_start = 0
         self._weights_checked = 0
         self._reported = 0
+        self._note_rank()
 
     def enter(self, invocation: Invocation, caller: FrameType) -> None:
         self._guard.run(self._enter, invocation, caller)
@@ -88,6 +90,8 @@ class Recorder:
             if error is not None:
                 self._guard.run(self._note_escape, error)
             for step in (
+                lambda: self._writer.add_arrivals(self._writer.transfers.remaining()),
+                self._note_rank,
                 self._values.flush,
                 self._naming.finish,
                 self._inferred.clear,
@@ -96,7 +100,18 @@ class Recorder:
                 self._guard.run(step)
         self._guard.close()
 
+    def _note_rank(self) -> None:
+        """The process group may begin or end within the trace, so this is asked at both ends."""
+        distributed = torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            self._log.rank, self._log.world_size = (
+                distributed.get_rank(),
+                distributed.get_world_size(),
+            )
+
     def _enter(self, invocation: Invocation, caller: FrameType) -> None:
+        if self._writer.transfers.pending:
+            self._take_arrivals((invocation.args, invocation.kwargs))
         around = self._around(invocation)
         if around is self._outside and not torch_private.in_backward():
             around = self._infer_forwards(caller)
@@ -110,6 +125,9 @@ class Recorder:
             self._enter_module(invocation, call, around, caller)
         for listener in self.listeners:
             listener.entered(invocation, call)
+
+    def _take_arrivals(self, about_to_use: object) -> None:
+        self._writer.add_arrivals(self._writer.transfers.settled(about_to_use))
 
     def _around(self, invocation: Invocation) -> OpenCall:
         parent = invocation.parent
@@ -202,6 +220,8 @@ class Recorder:
         call = invocation.calls.get(self)
         if call is None:
             return
+        if self._writer.transfers.pending and not invocation.is_operator:
+            self._take_arrivals(output)
         if call.row != NONE:
             self._writer.end(invocation, call, output)
         self._close(invocation, call, output)
@@ -260,7 +280,7 @@ class Recorder:
         if self._values.nan_seen == self._weights_checked or call.member is None:
             return
         model, span = call.member.model.reference(), (self._step_start, len(self._log.slots))
-        for path, role, tensor in () if model is None else evidence.bad_weights_of(model):
+        for path, role, tensor in () if model is None else probes.bad_weights_of(model):
             value = self._values.read(tensor, None)
             self._log.bad_weights.append(BadWeight(*span, call.member.site, path, role, value))
         self._values.flush()

@@ -73,6 +73,19 @@ def summarize_small(buffers: Sequence[bytes], dtype: torch.dtype) -> list[Summar
     ]
 
 
+def summarize_measured(size: int, counts: list[int], statistics: list[float]) -> Summary:
+    """The summary of `size` elements from what `on_device.measure` found, as flat lists."""
+    pieces = []
+    for piece in range(len(counts) // 4):
+        finite, zeros, nan, negative_inf = counts[4 * piece : 4 * piece + 4]
+        least, greatest, scale, mean, variance = statistics[5 * piece : 5 * piece + 5]
+        mean, deviation = least + mean * scale + mean * scale, 2 * math.sqrt(variance) * scale
+        moments = _Moments(finite, mean, deviation, least, greatest) if finite else _Moments()
+        pieces.append(moments._replace(zeros=zeros, nan=nan, negative_inf=negative_inf))
+    summary = _summary(pieces)
+    return summary._replace(inf=size - sum(counts[::4]) - summary.nan)
+
+
 def _numeric_parts(content: Content) -> list[Tensor]:
     if content.signature.layout == "quantized":
         parts = {name: copy_to_host(part) for name, part in content.parts.items()}

@@ -110,7 +110,7 @@ def untransformed(tensor: Tensor) -> Tensor:
     axes = []
     while is_transformed(tensor):
         if _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)  # type: ignore[attr-defined]
+            torch._sync(tensor)  # type: ignore[attr-defined, no-untyped-call]
         if _functorch.is_batchedtensor(tensor):
             axes.append(_functorch.maybe_get_bdim(tensor))
         tensor = _functorch.get_unwrapped(tensor)
@@ -125,10 +125,44 @@ def overrides_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
-def local_shard(tensor: Tensor) -> Tensor | None:
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor. Asked by name, since importing that class takes a second."""
+    return any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)
+
+
+def local_shard(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, without the autograd node that `to_local` makes."""
-    shard: Tensor | None = vars(tensor).get("_local_tensor")
+    shard: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
     return shard
+
+
+def collective_result(tensor: Any, *, wait: bool) -> Tensor:
+    """The plain tensor behind the result of a functional collective; any other as it is."""
+    result: Tensor = tensor
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        result = tensor.elem
+        if wait and not tensor.completed:
+            wait_for(result)
+    return result
+
+
+def wait_for(result: Tensor) -> None:
+    """Returns at once if no functional collective is writing to it."""
+    with hidden():
+        torch.ops._c10d_functional.wait_tensor(result.detach())
+
+
+def process_group(group: Any) -> Any:
+    """The group that a collective's argument stands for: a group, its name, or `None`."""
+    c10d: Any = torch.distributed.distributed_c10d
+    if isinstance(group, str):
+        return c10d._resolve_process_group(group)
+    return c10d._get_default_group() if group is None else group
+
+
+def is_fully_sharded(kind: type) -> bool:
+    """Whether FSDP2 made the class, from itself and the module's own."""
+    return kind.__name__.startswith("FSDP") and kind.__bases__[0].__name__ == "FSDPModule"
 
 
 def jagged_rows(tensor: Any) -> list[Tensor]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tracemodel.capture import elements, torch_private
+from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.keeping import Keeper, Place
-from tracemodel.capture.summaries import summarize, summarize_small
+from tracemodel.capture.summaries import summarize, summarize_measured, summarize_small
 from tracemodel.log.log import Log
-from tracemodel.log.packing import copy_to_host
+from tracemodel.log.packing import Parts, copy_to_host
 from tracemodel.log.rows import NONE, Signature, Summary
 
 _SMALL = 4096
@@ -21,11 +22,19 @@ _MOST_WAITING = 512
 _LARGEST_STAGED = 32 << 20
 """Up to this many bytes, one contiguous host copy serves the hash, the summary and the keeper."""
 _REMEMBERED = 1 << 16
-_BATCHED_DTYPES = frozenset(
-    {torch.float32, torch.float16, torch.bfloat16, torch.float64}
-    | {torch.int64, torch.int32, torch.uint8, torch.bool}
-)
+_MOST_IN_TRANSIT = 64 << 20
+"""Bytes on their way from an accelerator before we wait for them."""
 _UNKNOWN = Summary()
+
+
+class _Measuring(NamedTuple):
+    """A tensor whose results are still on its accelerator."""
+
+    value: int
+    signature: int
+    results: tuple[Tensor, Tensor, Tensor]
+    copy: Tensor | None
+    place: Place | None
 
 
 class ValueRecorder:
@@ -47,6 +56,8 @@ class ValueRecorder:
         self._unread: dict[tuple[int, str], int] = {}
         self._non_finite: dict[int, bool] = {}
         self._unsummarized: list[tuple[int, int, int, bytes, torch.dtype]] = []
+        self._measuring: list[_Measuring] = []
+        self._in_transit = 0
         self._sightings: list[tuple[int, bytes, Place | None]] = []
 
     def read(self, tensor: Tensor, place: Place | None) -> int:
@@ -57,7 +68,7 @@ class ValueRecorder:
             if elements.is_ordinary(tensor) and _is_small(tensor):
                 return self._read_small(tensor, place)
             with torch_private.hidden():
-                return self._read_any(elements.unwrap(tensor), place)
+                return self._read_any(tensor, place)
         except elements.Unreadable as reason:
             return self.describe(tensor, str(reason))
         except Exception as error:
@@ -73,7 +84,9 @@ class ValueRecorder:
         return value
 
     def flush(self) -> None:
-        """Finish the small tensors that are waiting."""
+        """Finish the tensors that are waiting: small ones, and those on accelerators."""
+        if self._measuring:
+            self._fetch_measured()
         if self._unsummarized:
             self._summarize_waiting()
         sightings, self._sightings = self._sightings, []
@@ -96,8 +109,13 @@ class ValueRecorder:
         return value
 
     def _read_any(self, tensor: Tensor, place: Place | None) -> int:
-        content, owned = _staged(elements.content_of(tensor))
-        key = self._log.signatures.add(content.signature), elements.fingerprint_content(content)
+        content = elements.content_of(elements.unwrap(tensor))
+        sharded = content.signature._replace(sharding=elements.sharding_of(tensor))
+        signature = self._log.signatures.add(sharded)
+        if elements.stays_on_device(content):
+            return self._read_on_device(content.parts["data"], signature, place)
+        content, owned = _staged(content)
+        key = signature, elements.fingerprint_content(content)
         value = self._recent.get(key)
         if value is None:
             summary = summarize(content)
@@ -106,12 +124,48 @@ class ValueRecorder:
             self._remember(key, value)
         self._count(value)
         if place is not None:
-            self._keep(value, content, place, owned)
+            self._keep(value, content.parts, place, owned)
         return value
 
-    def _keep(self, value: int, content: elements.Content, place: Place, owned: bool) -> None:
+    def _read_on_device(self, tensor: Tensor, signature: int, place: Place | None) -> int:
+        results = (on_device.fingerprint(tensor), *on_device.measure(tensor))
+        is_wanted = place is not None and self._keeper.could_hold(tensor.nbytes)
+        copy = on_device.start_copy(tensor) if is_wanted else None
+        value = self._log.values.append(signature, 0, NONE, *_UNKNOWN)
+        self._measuring.append(_Measuring(value, signature, results, copy, place))
+        self._in_transit += tensor.nbytes * is_wanted
+        if self._in_transit > _MOST_IN_TRANSIT or len(self._measuring) >= _MOST_WAITING:
+            self.flush()
+        return value
+
+    def _fetch_measured(self) -> None:
+        batch, self._measuring, self._in_transit = self._measuring, [], 0
+        with torch_private.hidden():
+            fetched = iter(on_device.fetch([result for one in batch for result in one.results]))
+            for one, ([fingerprint], counts, statistics) in zip(
+                batch, zip(fetched, fetched, fetched, strict=True), strict=True
+            ):
+                size = self._log.signatures[one.signature].numel or 0
+                summary = summarize_measured(size, counts, statistics)
+                self._finish_measured(one, on_device.as_unsigned(fingerprint), summary)
+
+    def _finish_measured(self, measured: _Measuring, fingerprint: int, summary: Summary) -> None:
+        value, signature, _, copy, place = measured
+        self._log.values.replace(value, signature, fingerprint, NONE, *summary)
+        self._note_non_finite(value, summary)
+        self._count(value)
+        first = self._recent.get((signature, fingerprint))
+        if first is None:
+            self._remember((signature, fingerprint), value)
+        else:
+            self._log.store.share(value, first)
+        if copy is not None and place is not None:
+            # Pinned memory is scarce, so the keeper makes its own copy.
+            self._keep(value if first is None else first, {"data": copy}, place, owned=False)
+
+    def _keep(self, value: int, parts: Parts, place: Place, owned: bool) -> None:
         try:
-            self._keeper.offer(value, content.parts, place, owned=owned)
+            self._keeper.offer(value, parts, place, owned=owned)
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
 
@@ -148,7 +202,8 @@ class ValueRecorder:
             return self._ordinary_signature(tensor)
         try:
             with torch_private.hidden():
-                signature = elements.signature_of(elements.unwrap(tensor))
+                signature = elements.signature_of(elements.unwrap(tensor, wait=False))
+                signature = signature._replace(sharding=elements.sharding_of(tensor))
         except Exception:
             signature = Signature(None, "", "", None)
         return self._log.signatures.add(signature)
@@ -165,8 +220,9 @@ class ValueRecorder:
 def _is_small(tensor: Tensor) -> bool:
     return (
         0 < tensor.numel() <= _SMALL
-        and tensor.dtype in _BATCHED_DTYPES
+        and tensor.dtype in on_device.MEASURED_DTYPES
         and elements.is_in_host_order(tensor)
+        and not on_device.is_remote(tensor)
     )
 
 

@@ -8,7 +8,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from tracemodel.capture import evidence, modules, torch_private
+from tracemodel.capture import collectives, evidence, modules, torch_private
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS, Flattened
 from tracemodel.capture.invocation import Invocation, OpenCall, Seen
 from tracemodel.capture.keeping import Place, keeper_for
@@ -22,7 +22,7 @@ from tracemodel.log.rows import NONE, CallFlag, Failure, Role
 
 _NOT_READ = "The values of weights are not recorded by default. Trace again with params=True."
 _UNINITIALIZED = "It was uninitialized memory, whose content means nothing."
-_IN_FLIGHT = "An asynchronous collective was still writing to it."
+_IN_FLIGHT = "It is the result of an asynchronous collective that was not seen to complete."
 # Arithmetic on enums is slow, and this is done for every call.
 _TRAINING, _STATEFUL = int(CallFlag.TRAINING), int(CallFlag.STATEFUL)
 _GRAD_ENABLED = int(CallFlag.GRAD_ENABLED)
@@ -37,6 +37,7 @@ class CallWriter:
         self.keeper = keeper_for(options.keep, log, options.memory)
         self.values = ValueRecorder(log, self.keeper)
         self.stacks = StackRecorder(log)
+        self.transfers = collectives.Transfers()
         self._log = log
         self._options = options
         self._wordy_types: set[type] = set()
@@ -47,8 +48,11 @@ class CallWriter:
         """Add the call's row, inputs and weights."""
         flat, subject = Flattened(self._wordy_types), invocation.subject
         named = subject if invocation.is_operator else call.member
-        names = named.parameter_names.covering(len(invocation.args))  # type: ignore[union-attr]
-        form = self._log.forms.add(flat.add_call(names, invocation.args, invocation.kwargs))
+        args, kwargs = invocation.args, invocation.kwargs
+        if invocation.is_operator and (subject.is_collective or subject.is_functional_collective):
+            args, kwargs = collectives.arguments_with_group(invocation)
+        names = named.parameter_names.covering(len(args))  # type: ignore[union-attr]
+        form = self._log.forms.add(flat.add_call(names, args, kwargs))
         flags = _STATEFUL * flat.stateful | _mode_flags(subject)
         stack = self.stacks.record(caller, call.anchor)
         call.row = call.nearest = self._log.calls.append(
@@ -66,16 +70,26 @@ class CallWriter:
         subject = invocation.subject
         if invocation.is_operator:
             result = subject.written(invocation.args, invocation.kwargs, output)
-            why_unread = _why_unread(subject, output)
+            why_unread = _UNINITIALIZED if subject.is_uninitialized else None
         else:
             result, why_unread = output, None
             self._finish_module(invocation, call)
         flat = Flattened(self._wordy_types)
-        form = self._log.forms.add(flat.add("output", result))
+        self._log.calls.set(
+            call.row, "output_form", self._log.forms.add(flat.add("output", result))
+        )
+        if invocation.is_operator and self._defer(subject, call.row, flat, output):
+            return
         is_outermost = call.outermost and not invocation.is_operator
         place = Place.OUTERMOST_OUTPUT if is_outermost else Place.WITHIN
         call.outputs = self._add_all(invocation, call, Role.OUTPUT, flat, place, why_unread)
-        self._log.calls.set(call.row, "output_form", form)
+
+    def add_arrivals(self, arrivals: list[tuple[collectives.Transfer, bool]]) -> None:
+        """Add the outputs of asynchronous collectives, with their values if they are complete."""
+        for transfer, is_complete in arrivals:
+            why_unread = None if is_complete else _IN_FLIGHT
+            for name, tensor in transfer.tensors.items():
+                self._add(transfer.row, Role.OUTPUT, name, tensor, Place.WITHIN, why_unread)
 
     def add_flag(self, row: int, flag: CallFlag) -> None:
         self._log.calls.set(row, "flags", self._log.calls[row].flags | flag)
@@ -92,6 +106,13 @@ class CallWriter:
             operands=() if interrupt else evidence.operands_of(entries, self.values),
             interrupt=interrupt,
         )
+
+    def _defer(self, operator: Operator, row: int, flat: Flattened, output: object) -> bool:
+        work = output if operator.is_collective and hasattr(output, "is_completed") else None
+        if work is None and not operator.is_functional_collective:
+            return False
+        self.transfers.pending.append(collectives.Transfer(row, flat.tensors, work))
+        return True
 
     def _finish_module(self, invocation: Invocation, call: OpenCall) -> None:
         module = invocation.subject
@@ -159,9 +180,3 @@ def _mode_flags(subject: object) -> int:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")):
             flags |= _AUTOCAST_FLAGS.get(torch.get_autocast_dtype(device), 0)
     return flags
-
-
-def _why_unread(operator: Operator, output: object) -> str | None:
-    if operator.is_uninitialized:
-        return _UNINITIALIZED
-    return _IN_FLIGHT if operator.is_collective and hasattr(output, "wait") else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
@@ -52,6 +53,16 @@ def split(tensor: Tensor, layout: str) -> Parts:
 def copy_to_host(part: Tensor) -> Tensor:
     """A contiguous copy with lazy conjugation and negation carried out."""
     return torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+
+
+def pieces_of(tensor: Tensor, most: int) -> Iterator[Tensor]:
+    """Views of at most `most` elements that cover the tensor in row-major order."""
+    if tensor.numel() <= most:
+        yield tensor
+        return
+    rows = most // (tensor.numel() // len(tensor))
+    for piece in torch.split(tensor, rows) if rows else tensor.unbind():
+        yield from pieces_of(piece, most)
 
 
 def storable(part: Tensor) -> Tensor:

@@ -37,17 +37,24 @@ class TensorStore:
         self._signature_of = signature_of
         self._in_memory: dict[int, Copy] = {}
         self._in_files: dict[int, Reader] = {}
+        self._twins: dict[int, int] = {}
         self._folder: Path | None = None
         self._remove_folder: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
 
     def __contains__(self, value: int) -> bool:
+        value = self._twins.get(value, value)
         return value in self._in_memory or value in self._in_files
 
     def kept(self) -> list[int]:
         """The numbers of all values that have a copy."""
         with self._lock:
-            return [*self._in_memory, *self._in_files]
+            return [*self._in_memory, *self._in_files, *filter(self.__contains__, self._twins)]
+
+    def share(self, value: int, twin: int) -> None:
+        """Let `value` use the copy of `twin`, whose content turned out to be the same."""
+        with self._lock:
+            self._twins[value] = twin
 
     def put(self, value: int, copy: Copy) -> None:
         """Take ownership of `copy`."""
@@ -67,6 +74,7 @@ class TensorStore:
             self.file_bytes += size
 
     def parts(self, value: int) -> Parts:
+        value = self._twins.get(value, value)
         with self._lock:
             copy, reader = self._in_memory.get(value), self._in_files.get(value)
         if isinstance(copy, dict):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
-from IPython.display import publish_display_data
+from IPython.display import display, publish_display_data
 
 from tracemodel.analysis import captions, text
 from tracemodel.analysis.excerpt import excerpt
@@ -35,6 +35,13 @@ def show(trace: Trace, prune: bool = True) -> None:
             with _reporting("the widget"):
                 token = _show_widget(trace, prune)
         _show_static(trace, prune, token)
+
+
+def show_against(reference: Trace, candidate: Trace) -> None:
+    from tracemodel._comparison import compare
+
+    with _reporting("the comparison"):
+        display(compare(reference, candidate))
 
 
 def _reaches_browser(kernel: Any) -> bool:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import keyword
+import os
 import re
 import shlex
 import sys
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+
+from tracemodel._trace import Trace
+from tracemodel.log.errors import TracemodelError
 
 _SIZE_WITH_SPACE = re.compile(r"(--memory[ =]\s*[0-9.]+)\s+([kmgt]i?b)(?=\s|$)", re.IGNORECASE)
 _STEP_RANGE = re.compile(r"([0-9]*):([0-9]*)(?::([1-9][0-9]*))?")
@@ -23,6 +28,8 @@ class Flags:
     name: str
     prune: bool
     quiet: bool
+    save: Path | None
+    against: Trace | None
     options: dict[str, Any]
     """For `tracemodel.trace()`. Only what was given is here, so the defaults have one home."""
 
@@ -46,7 +53,10 @@ def parse(line: str, variables: Mapping[str, Any]) -> Flags:
     options = vars(_parser().parse_intermixed_args(_words(line)))
     if "filter" in options:
         options["filter"] = _variable("--filter", options["filter"], variables)
-    return Flags(options.pop("name"), options.pop("prune"), options.pop("quiet"), options)
+    if options["against"] is not None:
+        options["against"] = _reference(options["against"], variables)
+    own = {name: options.pop(name) for name in ("name", "prune", "quiet", "save", "against")}
+    return Flags(**own, options=options)
 
 
 def describe() -> str:
@@ -106,11 +116,13 @@ def _add_keeping(add: Any) -> None:
         " if need be; the outermost calls' inputs; or none",
     )
     add("--memory", metavar="SIZE", help="budget for copies: 500MB, 1.5G (default: 1GiB)")
+    add("--save", type=_path, metavar="PATH", default=None, help="save the trace to this folder")
 
 
 def _add_showing(add: Any) -> None:
     add("--no-prune", dest="prune", action="store_false", default=True, help="fold no layers")
     add("--quiet", action="store_true", default=False, help="show nothing")
+    add("--against", metavar="NAME", default=None, help="compare with this trace, or saved trace")
 
 
 def _words(line: str) -> list[str]:
@@ -129,6 +141,31 @@ def _identifier(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r} cannot be the name of a variable")
     # Python looks a variable up under this form of its name.
     return unicodedata.normalize("NFKC", text)
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    # The cell may change the working folder.
+    return Path(text).expanduser().absolute()
+
+
+def _reference(name: str, variables: Mapping[str, Any]) -> Trace:
+    """The trace in the variable `name`, or saved at the path that it holds or is."""
+    from tracemodel._loading import load
+
+    is_path = name not in variables and os.path.exists(os.path.expanduser(name))
+    reference = name if is_path else _variable("--against", name, variables)
+    if isinstance(reference, Trace):
+        return reference
+    if not isinstance(reference, str | os.PathLike):
+        raise usage_error(
+            f"argument --against: {name!r} is a {type(reference).__name__}, not a trace"
+        )
+    try:
+        return load(reference)
+    except (TracemodelError, OSError) as error:
+        raise usage_error(f"argument --against: {error}") from None
 
 
 def _steps(text: str) -> Steps:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
+from pathlib import Path
 from types import EllipsisType, TracebackType
 from typing import Any
 
@@ -17,8 +19,9 @@ from IPython.core.magic import (
 )
 
 from tracemodel import _tracing
-from tracemodel.log.errors import OptionError
+from tracemodel.log.errors import OptionError, TracemodelError
 from tracemodel.notebook import display, flags
+from tracemodel.notebook.live_progress import LiveProgress
 from tracemodel.notebook.rewriting import CellRewriter
 
 _HELP = f"""Run the cell, and show what every layer of its PyTorch models did.
@@ -108,6 +111,7 @@ class _TracedCell:
     def __init__(self, magics: TraceMagics, chosen: flags.Flags) -> None:
         self._magics = magics
         self._flags = chosen
+        self._progress = LiveProgress(magics.shell)
         try:
             self._tracing = _tracing.trace(**chosen.options)
         except OptionError as error:
@@ -116,6 +120,8 @@ class _TracedCell:
     def __enter__(self) -> None:
         self._trace = self._tracing.start()
         self._magics.shell.user_ns[self._flags.name] = self._trace
+        if not self._flags.quiet:
+            self._progress.start(self._trace._log)
 
     def __exit__(
         self,
@@ -123,7 +129,28 @@ class _TracedCell:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._tracing.stop(error)
+        try:
+            self._tracing.stop(error)
+        finally:
+            self._progress.stop()
+        if self._flags.save is not None:
+            self._save(self._flags.save)
+        if not self._flags.quiet:
+            self._show()
+
+    def _save(self, folder: Path) -> None:
+        try:
+            self._trace.save(folder)
+        except (TracemodelError, OSError) as error:
+            name = self._flags.name
+            print(f"The trace was not saved: {error}\nTry {name}.save(path).", file=sys.stderr)
+
+    def _show(self) -> None:
+        run, reference = self._trace, self._flags.against
+        # A comparison stands in for the trace, unless the trace has something to say itself.
+        is_eventful = reference is None or run._log.failures or run.findings or not run.calls
         # A cell that ends with the trace is about to display it.
-        if not self._flags.quiet and not self._magics.holds(self._trace):
-            display.show(self._trace, prune=self._flags.prune)
+        if is_eventful and not self._magics.holds(run):
+            display.show(run, prune=self._flags.prune)
+        if reference is not None and run.calls:
+            display.show_against(reference, run)

@@ -1,0 +1,78 @@
+"""Asks whether tensors hold NaN or Inf, and on an accelerator leaves the answer for later."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from tracemodel.capture import elements, modules, on_device, torch_private
+from tracemodel.log.rows import Role
+
+
+class Probe:
+    """Make and settle it under `torch_private.hidden`."""
+
+    __slots__ = ("_extremes", "_found", "bad", "has_nan")
+
+    def __init__(self, tensors: Iterable[Tensor | None]) -> None:
+        self.bad: Tensor | None = None
+        """A non-finite tensor, if one was on the host. Take it at once: it may be changed."""
+        self.has_nan = False
+        self._found = False
+        self._extremes: list[Tensor] = []
+        for tensor in tensors:
+            if tensor is not None and not self._found:
+                self._look_at(tensor)
+
+    @property
+    def may_be_bad(self) -> bool:
+        """After `settle`, whether it is."""
+        return self._found or bool(self._extremes)
+
+    @staticmethod
+    def settle(probes: Sequence[Probe]) -> None:
+        fetched = iter(on_device.fetch([one for probe in probes for one in probe._extremes]))
+        for probe in probes:
+            numbers = [number for _ in probe._extremes for number in next(fetched)]
+            probe.has_nan |= any(map(math.isnan, numbers))
+            probe._found |= not all(map(math.isfinite, numbers))
+            probe._extremes = []
+
+    def _look_at(self, tensor: Tensor) -> None:
+        local = elements.unwrap(tensor)
+        if elements.is_ordinary(local) and on_device.can_measure(local):
+            if local.untyped_storage().nbytes():
+                self._extremes.append(on_device.extremes(local))
+        elif _has_non_finite(local):
+            self._found, self.bad = True, tensor
+
+
+def bad_weights_of(model: nn.Module) -> list[tuple[str, Role, Tensor]]:
+    """The parameters and buffers that hold NaN or Inf, with their paths."""
+    weights = [
+        (modules.joined(path, name), role, tensor)
+        for path, module in modules.named_modules(model)
+        for role, name, tensor in modules.weights_of(module, holders=False)
+    ]
+    with torch_private.hidden():
+        probes = [Probe([tensor]) for _, _, tensor in weights]
+        Probe.settle(probes)
+    return [weight for weight, probe in zip(weights, probes, strict=True) if probe.may_be_bad]
+
+
+def _has_non_finite(tensor: Tensor) -> bool:
+    """Cheap for the usual answer, no: a sum is finite only if its terms are."""
+    try:
+        is_plain = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
+        parts = [tensor] if is_plain else elements.content_of(tensor).parts.values()
+        return any(
+            not cmath.isfinite(part.sum().item())
+            and not all(bool(chunk.isfinite().all()) for chunk in elements.chunks_of(part.detach()))
+            for part in parts
+            if part.is_floating_point() or part.is_complex()
+        )
+    except (elements.Unreadable, RuntimeError, ValueError):
+        return False

@@ -1,0 +1,150 @@
+"""Run by torchrun on two ranks. Each check raises if tracing got something wrong."""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional_collectives
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import tracemodel
+
+
+def build():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(2))
+    return nn.Sequential(*blocks)
+
+
+def data_parallel(mesh):
+    return nn.parallel.DistributedDataParallel(build())
+
+
+def sharded(mesh):
+    model = build()
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def sharded_leaves(mesh):
+    model = build()
+    for part in (model[0][0], model[0][2], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def tensor_parallel(mesh):
+    return parallelize_module(build(), mesh, {"*.0": ColwiseParallel(), "*.2": RowwiseParallel()})
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def train(model, batch):
+    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        outputs.append(model(batch) * 1)
+        outputs[-1].square().sum().backward()
+        optimizer.step()
+    return [
+        *outputs,
+        *(local(one) for weight in model.parameters() for one in (weight, weight.grad)),
+    ]
+
+
+def check_style(style, mesh, ops, tracing_ranks):
+    seed = 0 if style is tensor_parallel else dist.get_rank()
+    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))
+    expected, model = train(style(mesh), batch), style(mesh)
+    if dist.get_rank() not in tracing_ranks:
+        assert all(map(torch.equal, train(model, batch), expected))
+        return
+    with tracemodel.trace(ops=ops, params=ops) as run:
+        actual = train(model, batch)
+    assert all(map(torch.equal, actual, expected))
+    assert (run.notices, run.findings) == ([], [])
+    modules = [(call.path, call.type) for call in run.calls if call.kind == "module"]
+    assert modules == [(path, type(part).__name__) for path, part in build().named_modules()] * 2
+    assert {(call.model, call.rank) for call in run.find("Linear")} == {("model", dist.get_rank())}
+    assert torch.equal(run["", 1].output.materialize(), expected[1])
+    assert torch.equal(run["", 1].output.grad.materialize(), 2 * expected[1])
+    for path in "0.0", "0.2", "1.2":
+        assert run[path, 1].parameters["weight"].grad.norm > 0, (style, path)
+
+
+def check_dtensor(mesh):
+    whole = torch.arange(15.0).reshape(3, 5)
+    shards = distribute_tensor(whole, mesh, [Shard(1)])
+    partial = DTensor.from_local(whole * dist.get_rank(), mesh, [Partial()])
+    with tracemodel.trace() as run:
+        nn.Identity()((shards, partial))
+    first, second = run.calls[0].outputs.values()
+    assert (first.global_shape, first.mesh, first.placements) == ((3, 5), [0, 1], ("Shard(1)",))
+    assert torch.equal(first.materialize(), whole.chunk(2, 1)[dist.get_rank()])
+    assert (second.placements, second.max) == (("Partial(sum)",), 14 * dist.get_rank())
+
+
+def wait_for_file(file):
+    deadline = time.monotonic() + 120
+    while not file.exists():
+        assert time.monotonic() < deadline, "rank 0 is blocked in an asynchronous collective"
+        time.sleep(0.01)
+
+
+def check_asynchronous(mesh, signal, functional):
+    """Rank 1 joins only after rank 0 has gone on, so a trace that waited would never end."""
+    tensor = torch.full((3,), 1.0 + dist.get_rank())
+    with tracemodel.trace(ops=True) as run:
+        if dist.get_rank() == 1:
+            wait_for_file(signal)
+        if functional:
+            tensor = functional_collectives.all_reduce(tensor, "sum", mesh)
+        else:
+            work = dist.all_reduce(tensor, async_op=True)
+        torch.ones(1).cos()
+        signal.touch()
+        if not functional:
+            work.wait()
+        tensor.mul_(10)
+    (call,) = run.find("all_reduce")
+    assert (call.inputs.popitem()[1].mean, call.output.mean) == (1 + dist.get_rank(), 3), (
+        call.output
+    )
+    assert call.arguments["group"] == "ranks [0, 1]", call.arguments
+    assert any("all_reduce(tensor" in frame.code for frame in call.stack)
+
+
+def check_point_to_point():
+    peer, received = 1 - dist.get_rank(), torch.zeros(2)
+    with tracemodel.trace(ops=True) as run:
+        works = [dist.irecv(received, peer), dist.isend(torch.full((2,), 5.0 + peer), peer)]
+        for work in works:
+            work.wait()
+    assert run.find("irecv")[0].output.mean == 5 + dist.get_rank()
+
+
+def main():
+    mesh = init_device_mesh("cpu", (2,))
+    for style in data_parallel, sharded, sharded_leaves, tensor_parallel:
+        for ops, tracing_ranks in (False, (0, 1)), (True, (0, 1)), (True, (1,)):
+            check_style(style, mesh, ops, tracing_ranks)
+    check_dtensor(mesh)
+    for functional in False, True:
+        check_asynchronous(mesh, Path(sys.argv[1], f"signal-{functional}"), functional)
+    check_point_to_point()
+    dist.barrier()
+    print(f"rank {dist.get_rank()} passed", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
