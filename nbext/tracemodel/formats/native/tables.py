@@ -65,7 +65,12 @@ SCHEMA: dict[str, dict[str, Integers | Reference | str]] = {
         **dict.fromkeys(("zeros", "nan", "inf", "negative_inf"), _COUNT),
     },
     "stacks": {"caller": Reference("stacks", NONE), "line": Reference("lines")},
-    "kept": {"value": Reference("values"), "file": Reference("files"), "checksum": _HASH},
+    "kept": {
+        "value": Reference("values"),
+        "file": Reference("files"),
+        "key": Reference("values"),
+        "checksum": _HASH,
+    },
 }
 _SIGNED = {"I8": "<i1", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _DTYPES = {**_SIGNED, _FLOAT: "<f8", _HASH: "<u8"}

@@ -27,6 +27,7 @@ from tracemodel.log.rows import Signature
 BATCH_BYTES = 32 << 20
 _BATCH_ARRAYS = 4096
 _CACHED_HEADERS = 8
+_KEPT = {"value": "<i4", "file": "<i4", "key": "<i4", "checksum": "<u8"}
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -46,28 +47,48 @@ class UnreadableTensor(TensorUnavailable, TraceFormatError):
     """The file that held a tensor was damaged, deleted or saved over."""
 
 
+class _Batches:
+    """Gathers arrays until they fill a file. Equal content is written once."""
+
+    def __init__(self, stem: Path) -> None:
+        self.entries: list[Entry] = []
+        self._stem = stem
+        self._arrays: dict[str, Array] = {}
+        self._size = 0
+        self._rows: dict[int, tuple[int, int, int]] = {}
+
+    def add(self, value: int, signature: Signature, parts: Parts) -> tuple[int, int, int]:
+        """The file, key and checksum under which the value is found."""
+        arrays = _arrays_of(parts)
+        checksum = _checksum(signature, arrays)
+        if checksum not in self._rows:
+            self._rows[checksum] = len(self.entries), value, checksum
+            self._arrays.update({f"{value}.{name}": array for name, array in arrays.items()})
+            self._size += sum(array.data.nbytes for array in arrays.values())
+            if self._size >= BATCH_BYTES or len(self._arrays) >= _BATCH_ARRAYS or not arrays:
+                self._write()
+        return self._rows[checksum]
+
+    def finish(self) -> list[Entry]:
+        if self._arrays:
+            self._write()
+        return self.entries
+
+    def _write(self) -> None:
+        file = Path(f"{self._stem}-tensors-{len(self.entries)}.safetensors")
+        self.entries.append(files.write_durably(file, container.encode(self._arrays)))
+        self._arrays, self._size = {}, 0
+
+
 def write(log: Log, values: Sequence[int], stem: Path) -> tuple[list[Entry], Columns]:
     """Returns the files, and the table `kept`."""
-    entries: list[Entry] = []
-    numbers, checksums = [], []
-    batch: dict[str, Array] = {}
-    size = 0
-    for value in progress(values, len(values), "Saving tensors"):
-        arrays = _arrays_of(log.store.parts(value))
-        numbers.append(len(entries))
-        checksums.append(_checksum(log.signature_of(value), arrays))
-        batch.update({f"{value}.{name}": array for name, array in arrays.items()})
-        size += sum(array.data.nbytes for array in arrays.values())
-        del arrays
-        if size >= BATCH_BYTES or len(batch) >= _BATCH_ARRAYS or value == values[-1]:
-            file = Path(f"{stem}-tensors-{len(entries)}.safetensors")
-            entries.append(files.write_durably(file, container.encode(batch)))
-            batch, size = {}, 0
-    return entries, {
-        "value": np.array(values, "<i4"),
-        "file": np.array(numbers, "<i4"),
-        "checksum": np.array(checksums, "<u8"),
-    }
+    batches = _Batches(stem)
+    rows = [
+        (value, *batches.add(value, log.signature_of(value), log.store.parts(value)))
+        for value in progress(values, len(values), "Saving tensors")
+    ]
+    kept = np.array(rows, list(_KEPT.items()))
+    return batches.finish(), {column: kept[column].copy() for column in _KEPT}
 
 
 def link(log: Log, folder: Path, entries: Sequence[Entry], kept: Columns, size: int) -> None:
@@ -89,20 +110,21 @@ class _Reader:
         name, size = self._entries[self._kept["file"][row]]
         try:
             with blaming(self._folder / name):
-                return self._read(self._folder / name, size, value, self._kept["checksum"][row])
+                return self._read(self._folder / name, size, int(row))
         except TraceFormatError as error:
             advice = "If the trace was saved again or moved, load it again."
             raise UnreadableTensor(f"{error} {advice}") from None
 
-    def _read(self, file: Path, size: int, value: int, checksum: int) -> Parts:
+    def _read(self, file: Path, size: int, row: int) -> Parts:
+        value, key, checksum = (int(self._kept[one][row]) for one in ("value", "key", "checksum"))
         header, names = self._index_of(file, size)
         with files.open_checked(file, size) as stream:
             parts = {
-                name: _read_part(stream, header.locate(f"{value}.{name}"))
-                for name in names.get(str(value), ())
+                name: _read_part(stream, header.locate(f"{key}.{name}"))
+                for name in names.get(str(key), ())
             }
         signature = self._signatures[self._values[value].signature]
-        if _checksum(signature, _arrays_of(parts)) != int(checksum):
+        if _checksum(signature, _arrays_of(parts)) != checksum:
             raise Invalid(f"it is damaged, as the checksum of value {value} does not match")
         _check_parts(parts, signature)
         return parts
