@@ -83,6 +83,7 @@ def test_ranks():
     ranks = native.read(VERSION_1 / "sharded")
     assert (list(ranks), ranks.world_size, ranks.problems) == ([0, 1], 2, {})
     assert [log.materialize(0).tolist() for log in ranks.values()] == [[0, 1], [2, 3]]
+    assert ranks[1].materialize(1).tolist() == [2, 3]
     assert ranks[1].signature_of(0).sharding == Sharding((4,), (2,), (0, 1), ("tp",), ("Shard(0)",))
 
 
@@ -94,6 +95,12 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path):
     tensors = load_file(folder / manifest["tensors"][0]["name"])
     first_input = int(tables["slots.value"][0])
     assert torch.equal(tensors[f"{first_input}.data"], torch.tensor([[1.0, 2.0]]))
+
+
+def test_equal_tensors_are_stored_once(tmp_path):
+    tracemodel.load(VERSION_1 / "sharded" / "rank1").save(tmp_path)
+    assert list(load_file(next(tmp_path.glob("rank1/*-tensors-*")))) == ["0.data"]
+    assert native.read(tmp_path)[1].materialize(1).tolist() == [2, 3]
 
 
 def test_source_files_are_not_looked_up(tmp_path, monkeypatch):
