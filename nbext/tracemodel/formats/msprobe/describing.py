@@ -15,7 +15,7 @@ from tracemodel.formats.foreign.staging import Stage
 from tracemodel.formats.foreign.statistics import is_whole, plain_statistics
 from tracemodel.formats.msprobe.parsing import FINITE_EXTREMES, STATISTICS
 from tracemodel.log.log import Log
-from tracemodel.log.rows import Sharding, Signature, ValueRow
+from tracemodel.log.rows import NONE, Role, Sharding, Signature, ValueRow
 
 _DEVICE = re.compile(r"device\(type='(\w+)'(?:, index=(\d+))?\)")
 _PLACEMENT = re.compile(r"(\w+)\((.*)\)")
@@ -35,16 +35,18 @@ class Describer:
         if isinstance(item, dict):
             return {key: self.item(part, f"{name}.{key}") for key, part in item.items()}
         if isinstance(item, Held):
-            return self.tensor(self._log.slots[item.slot].value, name)
+            value = self._log.slots[item.slot].value
+            return self.tensor(value, name, _requires_grad(self._log, item.slot))
         return None if item is None else _plain(item)
 
-    def tensor(self, value: int, name: str) -> dict[str, Any]:
+    def tensor(self, value: int, name: str, requires_grad: bool | None) -> dict[str, Any]:
         signature = self._log.signature_of(value)
         entry = {
             "type": "torch.Tensor",
             "dtype": f"torch.{signature.dtype}",
             "shape": None if None in (signature.shape or ()) else signature.shape,
             **_statistics(self._log.values[value], signature),
+            **({} if requires_grad is None else {"requires_grad": requires_grad}),
             **({} if signature.sharding is None else _distribution(signature.sharding)),
         }
         if (tensor := dense_tensor(self._log, value)) is not None:
@@ -54,6 +56,14 @@ class Describer:
             file.write_bytes(data.getbuffer())
             entry["data_name"] = file.name
         return entry
+
+
+def _requires_grad(log: Log, slot: int) -> bool | None:
+    """A log does not record it, so it is unknown for a float that got no gradient."""
+    row = log.slots[slot]
+    if row.role == Role.GRAD or is_whole(log.signature_of(row.value).dtype):
+        return False
+    return True if log.grad_of(slot) != NONE else None
 
 
 def _statistics(row: ValueRow, signature: Signature) -> dict[str, Any]:

@@ -117,7 +117,7 @@ class _StepWriter:
             return list(self._describer.item(produced, f"{name}.output"))
         faults = [one for one in log.backward_faults if one.call == call and not one.outside]
         if faults and not name.is_module and len(log.slots_of(call, Role.INPUT)) == 1:
-            return [self._describer.tensor(faults[0].value, f"{name}.output.0")]
+            return [self._describer.tensor(faults[0].value, f"{name}.output.0", False)]
         return []
 
     def _add_parameter_gradients(self, call: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -16,15 +17,15 @@ PARENTS_FOLDER = "parent_outputs"
 
 
 def stem_of(file: Path) -> str | None:
-    """`Llama` for a class's first tree, and `Llama.2` for its second."""
+    """`Llama` for a class's last tree, and `Llama.1`, `Llama.2` for those before it."""
     endings = (ending for ending in (FULL, SUMMARY) if file.name.endswith(ending))
     return next((file.name.removesuffix(ending) for ending in endings), None)
 
 
-def split_stem(stem: str) -> tuple[str, int]:
+def split_stem(stem: str) -> tuple[str, float]:
     """The class, and the number of the tree."""
     match = re.fullmatch(r"(.*)\.([0-9]+)", stem)
-    return (match[1], int(match[2])) if match else (stem, 1)
+    return (match[1], int(match[2])) if match else (stem, math.inf)
 
 
 def trees_in(folder: Path) -> dict[str, Path]:
@@ -40,4 +41,4 @@ def parents_file(folder: Path, stem: str) -> Path:
 
 def digest_of(tree: object) -> str:
     """Ties parents' outputs to their tree, which transformers may since have overwritten."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(tree, sort_keys=True).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps(tree).encode())

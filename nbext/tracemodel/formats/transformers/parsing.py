@@ -78,8 +78,9 @@ def _with_printed(dumped: Dumped, text: str) -> Dumped:
     tensor = _printed_tensor(text, dumped.signature)
     if tensor is None:
         return dumped
-    read = tensor.clone if statistics.is_whole(dumped.signature.dtype) else None
-    return Dumped(dumped.signature, statistics.measure(tensor), read, checksum=text)
+    if statistics.is_whole(dumped.signature.dtype):
+        return Dumped(dumped.signature, dumped.summary, tensor.clone)
+    return Dumped(dumped.signature, statistics.measure(tensor), checksum=text)
 
 
 def _printed_tensor(text: str, signature: Signature) -> Tensor | None:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import save
 from torch import Tensor
@@ -26,6 +26,17 @@ class _TensorEntry(dict[str, Any]):
     """Unlike any other dict, it loses its `value` in the summary."""
 
 
+class _Place(NamedTuple):
+    """Where a tensor's file goes."""
+
+    within: str
+    stem: str
+    ending: str
+
+    def at(self, key: object) -> _Place:
+        return self._replace(stem=f"{self.stem}_{key}")
+
+
 def write(log: Log, folder: Path) -> None:
     """Every layer and every kept tensor: a save drops nothing that the format can hold."""
     if not any(log.site_of(call).kind == "module" for call in range(len(log.calls))):
@@ -38,49 +49,63 @@ def write_trees(
     log: Log, folder: Path, transcript: Transcript, *, prune: bool, use_repr: bool
 ) -> None:
     """One pair of trees for each outermost call. They replace those of the same classes."""
-    trees, counts = trees_of(log, transcript), Counter[str]()
+    trees = trees_of(log, transcript)
+    suffixes = _suffixes({tree: harmless(tree.class_name) for tree in trees}, ".")
     with staging(folder) as stage:
         for tree in progress(trees, len(trees), "Saving"):
-            name = harmless(tree.class_name)
-            counts[name] += 1
-            suffix = f".{counts[name]}" if counts[name] > 1 else ""
-            _TreeWriter(log, stage, suffix, prune=prune, use_repr=use_repr).write(tree)
-        stage.publish([file for name in counts for file in _earlier_files(folder, name)])
+            _TreeWriter(log, stage, tree, suffixes[tree], prune=prune, use_repr=use_repr).write()
+        classes = {harmless(tree.class_name) for tree in trees}
+        stage.publish([file for name in classes for file in _earlier_files(folder, name)])
+
+
+def _suffixes(names: dict[Node, str], mark: str) -> dict[Node, str]:
+    """Numbers the nodes that share a name, except the last: that is the one transformers keeps."""
+    totals, counts, suffixes = Counter(names.values()), Counter[str](), {}
+    for node, name in names.items():
+        counts[name] += 1
+        suffixes[node] = "" if counts[name] == totals[name] else f"{mark}{counts[name]}"
+    return suffixes
 
 
 class _TreeWriter:
-    def __init__(self, log: Log, stage: Stage, suffix: str, *, prune: bool, use_repr: bool) -> None:
+    def __init__(
+        self, log: Log, stage: Stage, root: Node, suffix: str, *, prune: bool, use_repr: bool
+    ) -> None:
         self._log = log
         self._stage = stage
+        self._root = root
         self._suffix = suffix
         self._prune = prune
         self._use_repr = use_repr
+        self._repeats = _suffixes({node: node.module_path for node in root.walk()}, ".call")
         self._parents: list[Node] = []
 
-    def write(self, root: Node) -> None:
-        tree = self._node(root, is_root=True, is_shown=True)
-        self._add_json("", root, layout.FULL, tree)
-        self._add_json("", root, layout.SUMMARY, _without_values(tree))
-        if root.children:
-            # transformers writes these files too, although its trees never name them.
-            if not self._use_repr:
-                self._item(root.output, f"{root.module_path}_outputs", "")
-            calls = [self._parent(node) for node in self._parents]
-            document = {"tree": layout.digest_of(tree), "calls": calls}
-            self._add_json(layout.PARENTS_FOLDER, root, layout.PARENTS, document)
+    def write(self) -> None:
+        tree = self._node(self._root, is_shown=True)
+        self._add_json("", layout.FULL, tree)
+        self._add_json("", layout.SUMMARY, _without_values(tree))
+        if not self._parents:
+            return
+        # transformers writes these files too, although its trees never name them.
+        self._item(self._root.output, self._place(self._root, "outputs"))
+        calls = [self._parent(node) for node in self._parents]
+        document = {"tree": layout.digest_of(tree), "calls": calls}
+        self._add_json(layout.PARENTS_FOLDER, layout.PARENTS, document)
 
-    def _add_json(self, within: str, root: Node, ending: str, document: object) -> None:
-        self._stage.add_json(within, root.class_name, self._suffix + ending, document, indent=2)
+    def _add_json(self, within: str, ending: str, document: object) -> None:
+        name = self._root.class_name
+        self._stage.add_json(within, name, self._suffix + ending, document, indent=2)
 
-    def _node(self, node: Node, *, is_root: bool, is_shown: bool) -> dict[str, Any]:
-        path, groups = node.module_path, {"args": node.args, "kwargs": node.kwargs}
-        inputs = {key: group for key, group in groups.items() if group or is_root}
-        entry = {"module_path": path, "inputs": self._item(inputs, f"{path}_inputs", "")}
+    def _node(self, node: Node, *, is_shown: bool) -> dict[str, Any]:
+        groups = {"args": node.args, "kwargs": node.kwargs}
+        inputs = {key: group for key, group in groups.items() if group or node is self._root}
+        entry: dict[str, Any] = {"module_path": node.module_path}
+        entry["inputs"] = self._item(inputs, self._place(node, "inputs"))
         if node.children:
             self._parents += [node] if is_shown else []
             entry["children"] = list(self._children(node, is_shown))
         else:
-            entry["outputs"] = self._item(node.output, f"{path}_outputs", "")
+            entry["outputs"] = self._item(node.output, self._place(node, "outputs"))
         if (failure := self._log.failures.get(node.call)) is not None:
             entry["error"] = f"{failure.type}: {failure.message}"
         return entry
@@ -89,29 +114,33 @@ class _TreeWriter:
         hidden = pruned_away(self._log, node) if self._prune and is_shown else set()
         for child in node.children:
             if child not in hidden:
-                yield self._node(child, is_root=False, is_shown=is_shown)
+                yield self._node(child, is_shown=is_shown)
             elif not self._use_repr:
                 # A pruned block still gets its tensor files.
-                self._node(child, is_root=False, is_shown=False)
+                self._node(child, is_shown=False)
 
     def _parent(self, node: Node) -> dict[str, Any]:
-        outputs = self._item(node.output, f"{node.module_path}_outputs", layout.PARENTS_FOLDER)
-        return {"module_path": node.module_path, "outputs": outputs}
+        place = self._place(node, "outputs")._replace(within=layout.PARENTS_FOLDER)
+        return {"module_path": node.module_path, "outputs": self._item(node.output, place)}
 
-    def _item(self, item: Any, name: str, within: str) -> Any:
+    def _place(self, node: Node, side: str) -> _Place:
+        ending = f"{self._suffix}{self._repeats[node]}.safetensors"
+        return _Place("", f"{node.module_path}_{side}", ending)
+
+    def _item(self, item: Any, place: _Place) -> Any:
         if isinstance(item, list):
-            return [self._item(part, f"{name}_{index}", within) for index, part in enumerate(item)]
+            return [self._item(part, place.at(index)) for index, part in enumerate(item)]
         if isinstance(item, dict):
-            return {key: self._item(part, f"{name}_{key}", within) for key, part in item.items()}
-        return self._tensor(item, name, within) if isinstance(item, Held) else item
+            return {key: self._item(part, place.at(key)) for key, part in item.items()}
+        return self._tensor(item, place) if isinstance(item, Held) else item
 
-    def _tensor(self, held: Held, name: str, within: str) -> _TensorEntry:
+    def _tensor(self, held: Held, place: _Place) -> _TensorEntry:
         value = self._log.slots[held.slot].value
         signature, tensor = self._log.signature_of(value), dense_tensor(self._log, value)
         printed = held if isinstance(held, Printed) else Printed(held.slot, None, None)
         shape = "?" if signature.shape is None else list(signature.shape)
         entry = _TensorEntry(shape=f"torch.Size({shape})", dtype=f"torch.{signature.dtype}")
-        shown = printed.lines or (None if tensor is None else self._file(tensor, name, within))
+        shown = printed.lines or (None if tensor is None else self._file(tensor, place))
         if shown is not None:
             entry["value"] = shown
         statistics = printed.statistics
@@ -120,13 +149,13 @@ class _TreeWriter:
         entry.update(statistics or printing.statistics_from(self._log.values[value], signature))
         return entry
 
-    def _file(self, tensor: Tensor, name: str, within: str) -> str | list[str]:
+    def _file(self, tensor: Tensor, place: _Place) -> str | list[str]:
         try:
             data = save({"data": tensor})
         except (KeyError, ValueError):
             # safetensors lacks the dtype.
             return printing.printed_lines(tensor)
-        file = self._stage.reserve(within, name + self._suffix, ".safetensors")
+        file = self._stage.reserve(*place)
         file.write_bytes(data)
         return f"./{file.name}"
 
