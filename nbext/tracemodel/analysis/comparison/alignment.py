@@ -38,6 +38,7 @@ class Aligner:
         self._names = self._by_call(
             number_each(place if name.isdigit() else name for place, name in enumerate(names))
         )
+        self._translations = np.full(len(sites), NONE)
         # Some tools' dumps do not list weights.
         known = all(side.own_weights.any() for side in self._sides)
         self._weights = [side.subtree_sums(side.own_weights) * known for side in self._sides]
@@ -47,6 +48,24 @@ class Aligner:
 
         Both lists are in order of return. `anchors` is the part of the answer that is known.
         """
+        partners = self._align_once(left, right, anchors)
+        if self._learn_names(left, right, partners):
+            partners = self._align_once(left, right, anchors)
+        return partners
+
+    def _learn_names(self, left: Numbers, right: Numbers, partners: Numbers) -> bool:
+        """Values tell that `q_proj` is `wq` until the runs part. From there on, only names can."""
+        ours, theirs = left[partners != NONE], right[partners[partners != NONE]]
+        is_close = self._likeness(ours, theirs).output_distance < _CLOSE
+        names = np.unique(
+            [self._names[0][ours][is_close], self._names[1][theirs][is_close]], axis=1
+        )
+        _, first, counts = np.unique(names[0], return_index=True, return_counts=True)
+        old, new = names[:, first[counts == 1]]
+        self._translations[old] = new
+        return bool((old != new).any() and not is_close.all())
+
+    def _align_once(self, left: Numbers, right: Numbers, anchors: Numbers) -> Numbers:
         partners = anchors.copy()
         is_taken = np.isin(np.arange(len(right)), anchors)
         # Windows keep the cost linear. Each one settles its first half.
@@ -133,6 +152,7 @@ class Aligner:
         same_type, same_path, same_name = (
             ours[left] == theirs[right] for ours, theirs in (self._types, self._paths, self._names)
         )
+        same_name |= self._translations[self._names[0][left]] == self._names[1][right]
         ours, theirs = self._weights[0][left], self._weights[1][right]
         same_weights = (ours == theirs) & (ours > 0)
         same_rank = reference.is_leaf[left] == candidate.is_leaf[right]

@@ -37,6 +37,7 @@ def evidence_of(outcome: Outcome, pair: int) -> list[str]:
         lines.append("Both are in training mode, and drop elements at random.")
     if outcome.pairs.same_code[pair]:
         lines += _differences("argument", *(_arguments(side, call) for side, call in calls))
+        lines += _missing_inputs(outcome, pair)
     if ours.type != theirs.type and ours.type and theirs.type:
         lines.append(f"The class differs: {ours.type} against {theirs.type}.")
     return lines
@@ -68,16 +69,23 @@ def _arguments(side: Side, call: int) -> dict[str, str]:
     return {} if form == NONE else forms.arguments(side.log.forms[form])
 
 
-def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:
+def _missing_inputs(outcome: Outcome, pair: int) -> Iterator[str]:
+    for label, name in _unmatched(outcome, pair, Role.INPUT):
+        yield f"Only the {label} was given a tensor for {name}."
+
+
+def _unmatched(outcome: Outcome, pair: int, role: Role) -> Iterator[tuple[str, str]]:
+    """The side and the name of each tensor that has no counterpart."""
     rows = outcome.rows[outcome.rows["pair"] == pair]
-    if not all(
-        side.is_leaf[calls[pair]] and side.own_weights.any() for side, calls in outcome.sides()
-    ):
-        return
     for label, (side, calls) in zip(("reference", "candidate"), outcome.sides(), strict=True):
-        for slot in side.log.slots_of(calls[pair], Role.PARAMETER):
-            if slot not in rows[label]:
-                yield f"Only the {label} has the parameter {side.name(slot)}."
+        slots = side.log.slots_of(calls[pair], role)
+        yield from ((label, side.name(slot)) for slot in slots if slot not in rows[label])
+
+
+def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:
+    if all(side.is_leaf[calls[pair]] and side.own_weights.any() for side, calls in outcome.sides()):
+        for label, name in _unmatched(outcome, pair, Role.PARAMETER):
+            yield f"Only the {label} has the parameter {name}."
 
 
 def _weights(outcome: Outcome, pair: int) -> Iterator[str]:

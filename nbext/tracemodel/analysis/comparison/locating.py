@@ -107,7 +107,8 @@ class Locator:
     def _sightings(self, row: int, role: Role, side: int = 0) -> Numbers:
         """The rows of modules that hold the same value as `row` on one side, in order."""
         rows = self._by_value[side][self._values[side][row]]
-        return rows[(self._rows["role"][rows] == role) & ~self._is_inner[self._rows["pair"][rows]]]
+        is_wanted = (self._rows["role"][rows] == role) & ~self._is_inner[self._rows["pair"][rows]]
+        return np.extract(is_wanted, rows)
 
     def _is_harmless(self, pair: int) -> bool:
         """Whether other code merely represents a value, or divides up the work, in another way."""
@@ -129,20 +130,30 @@ class Locator:
         users = [self._next_use(row, side) for side in (0, 1)]
         if any(user != NONE and self._rows["state"][user] == State.AGREES for user in users):
             return True
-        is_rescaled = cells["cosine"] > 0.999
         # A norm hides a wrong scale from its own output, but not from the residual around it.
-        witnesses = [] if is_rescaled else [self._rows["pair"][one] for one in users if one != NONE]
+        is_rescaled = cells["cosine"] > 0.999
+        near = [] if is_rescaled else [self._rows["pair"][one] for one in users if one != NONE]
+        parent = self._pairs.parent[pair]
+        if parent != NONE and self._ends_in_agreement(parent):
+            near.append(parent)
         # A small effect must not excuse the same class with other weights.
-        margin = 1000 if self._pairs.same_code[pair] and self._is_weighted(pair) else 20
+        has_weights = self._reference.own_weights[self._pairs.reference[pair]] > 0
+        is_strict = self._pairs.same_code[pair] and has_weights and not is_rescaled
+        if self._any_agrees(near, within=error / (1000 if is_strict else 20)):
+            return True
+        around = []
         while (pair := self._pairs.parent[pair]) != NONE:
-            witnesses.append(pair)
-        bound = error / (20 if is_rescaled else margin)
-        return any(
-            self._outputs[one] == State.AGREES and self.errors[one] < bound for one in witnesses
-        )
+            around.append(pair)
+        return self._any_agrees(around, within=error / 1000)
 
-    def _is_weighted(self, pair: int) -> bool:
-        return bool(self._reference.own_weights[self._pairs.reference[pair]])
+    def _ends_in_agreement(self, pair: int) -> bool:
+        children = self._children[pair]
+        return bool(self._outputs[children[~self._is_inner[children]][-1]] == State.AGREES)
+
+    def _any_agrees(self, pairs: list[int], within: float) -> bool:
+        return any(
+            self._outputs[one] == State.AGREES and self.errors[one] < within for one in pairs
+        )
 
     def _next_use(self, row: int, side: int) -> int:
         uses = self._sightings(row, Role.INPUT, side)
@@ -163,7 +174,16 @@ class Locator:
                 return Culprit("input", culprit.pair, row)
             else:
                 culprit = Culprit("output", parent, row, before=culprit.pair)
-        return self._at_earliest_child(culprit)
+        return self._at_model_input(culprit.pair) or self._at_earliest_child(culprit)
+
+    def _at_model_input(self, pair: int) -> Culprit | None:
+        """An input can reach a call's own code unseen, as a mask that one side leaves out does."""
+        if not len(self._children[pair]):
+            return None
+        while self._pairs.parent[pair] != NONE:
+            pair = int(self._pairs.parent[pair])
+        row = self._tainted_input(pair)
+        return None if row == NONE else Culprit("input", pair, row)
 
     def _tainted_input(self, pair: int) -> int:
         """An input that differs, unless it is known to do no harm."""

@@ -210,7 +210,8 @@ def _order(reference: Side, calls: Numbers, slots: Numbers, roles: Numbers) -> N
     np.maximum.at(step_ends, reference.steps, reference.exits)
     backward = np.where(is_gradient, -reference.exits[calls], 0)
     times = np.where(is_gradient, step_ends[reference.steps[calls]], times)
-    return np.lexsort((backward, is_gradient, times))
+    order: Numbers = np.lexsort((backward, is_gradient, times))
+    return order
 
 
 def gradient_sources(reference: Side, candidate: Side, rows: Numbers) -> Numbers:

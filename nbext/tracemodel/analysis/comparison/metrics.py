@@ -45,13 +45,13 @@ def measure(
     sums, largest = np.zeros(8), 0.0
     with np.errstate(all="ignore"):
         for left, right in zip(_chunks(reference), _chunks(candidate), strict=True):
-            left, right, mismatches = _comparable(left, right, skip_fills)
+            left, right, unlike = _comparable(left, right, skip_fills)
             error = right - left
             gaps = np.abs(error)
-            outside = np.count_nonzero(gaps > tolerance.atol + tolerance.rtol * np.abs(left))
+            beyond = np.count_nonzero(gaps > tolerance.atol + tolerance.rtol * np.abs(left))
             along = (error * left.conj()).real
             squares = (np.vdot(part, part).real for part in (gaps, left, right, along))
-            sums += (*squares, along.sum(), np.vdot(left, right).real, outside, mismatches)
+            sums += np.array([*squares, along.sum(), np.vdot(left, right).real, beyond, unlike])
             largest = max(largest, float(gaps.max(initial=0)))
     errors, ours, theirs, spread, drift, product, outside, mismatches = sums.tolist()
     norms = math.sqrt(ours) * math.sqrt(theirs)
@@ -77,8 +77,8 @@ def arrangements(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor,
     """The ways to give both one shape: by a reshape, another order of axes, or a broadcast."""
     if reference.numel() != candidate.numel():
         if broadcasts(reference.shape, candidate.shape):
-            left, right = torch.broadcast_tensors(reference, candidate)
-            yield left, right
+            shape = np.broadcast_shapes(reference.shape, candidate.shape)
+            yield reference.expand(shape), candidate.expand(shape)
         return
     yield reference, candidate.reshape(reference.shape)
     left, right = reference.squeeze(), candidate.squeeze()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +71,7 @@ def notes(outcome: Outcome) -> list[str]:
 def _listed(log: Log, calls: Numbers) -> str:
     sites = log.calls.column("site")[calls]
     examples = dict(zip(sites.tolist(), calls.tolist(), strict=True))
-    names = list(Counter(call_name(log, call) for call in examples.values()))
+    names = list(dict.fromkeys(call_name(log, call) for call in examples.values()))
     rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + rest
 

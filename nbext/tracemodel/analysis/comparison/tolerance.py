@@ -40,7 +40,7 @@ def allowed_error(carried: float, roundoff: float) -> float:
     precision accumulates its sums in float32, so it rounds fewer times in one call.
     """
     roundings = 32 if roundoff <= SINGLE else 8
-    return min(16 * carried, 4 * carried + 0.05, carried + 0.4) + min(roundings * roundoff, 0.25)
+    return min(16 * carried, 3 * carried + 0.03, carried + 0.4) + min(roundings * roundoff, 0.25)
 
 
 def allowed_stretch(carried: float, roundoff: float) -> float:
