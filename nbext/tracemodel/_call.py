@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, overload
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tracemodel._record import TensorRecord
 from tracemodel.analysis.wording import call_name
 from tracemodel.log import forms
+from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.rows import NONE, Role
 from tracemodel.log.source import Frame
 
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tracemodel._trace import Trace
+    from tracemodel.replay.program import Program
+    from tracemodel.replay.recording import Recording
 
 
 class Call:
@@ -120,6 +125,44 @@ class Call:
 
         return tensor_table(self._log, self._log.slots_of(self._id))
 
+    def replay(self, /, module: Callable[..., Any] | None = None, **overrides: Any) -> Any:
+        """Call the module again as it was called, with its current weights and code.
+
+        `module` runs in its place, and `overrides` replace inputs by name. Buffers, caches,
+        gradients and random state are left as they were found. Raises `ReplayError`, which
+        names what cannot be restored, or else whatever the module raises.
+        """
+        __tracebackhide__ = True
+        from tracemodel.replay import from_log, visiting
+
+        if module is not None and not callable(module):
+            raise OptionError(f"module must be callable, not {type(module).__name__}.")
+        if module is not None and self._trace._recording is None:
+            return from_log.replay(self._log, self._id, module, overrides)
+        return visiting.replay(self._live(), self._id, module, overrides)
+
+    def zoom(self) -> Trace:
+        """Replay this call alone with operators recorded. A crash becomes a finding."""
+        from tracemodel._tracing import trace
+        from tracemodel.replay.zooming import zoom
+
+        return zoom(self._live(), self._id, trace)
+
+    def program(self) -> Program:
+        """This call as straight-line Python over torch operators, which runs with no arguments."""
+        from tracemodel.replay.program import program_of
+
+        return program_of(self._live(), self._id)
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write a reproducer that needs only torch and safetensors, and return its script.
+
+        `path` is the script if it ends in `.py`, and otherwise a folder for `reproduce.py`.
+        """
+        from tracemodel.replay.exporting import export
+
+        return export(self._live(), self._id, path)
+
     def __repr__(self) -> str:
         kind = f" ({self.type})" if self.kind == "module" else ""
         return f"<Call {self._id}: {call_name(self._log, self._id)}{kind}, step {self.step}>"
@@ -129,6 +172,14 @@ class Call:
 
     def __hash__(self) -> int:
         return hash((id(self._log), self._id))
+
+    def _live(self) -> Recording:
+        if self._trace._recording is None:
+            raise ReplayError(
+                "This trace was loaded from disk, and running a call again needs the live model. "
+                "Trace the model in this process, or use replay(module=...)."
+            )
+        return self._trace._recording
 
     def _records(self, *roles: Role) -> dict[str, TensorRecord]:
         log = self._log

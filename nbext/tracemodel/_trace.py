@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracemodel._call import Call, Calls
 from tracemodel.analysis import findings, lookup
+from tracemodel.analysis.findings import Cause
 from tracemodel.capture.threads import unobserved
-from tracemodel.log.errors import OptionError, UnknownCallError, UnknownPathError
+from tracemodel.log.errors import OptionError, TensorUnavailable, UnknownCallError, UnknownPathError
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tracemodel.notebook.widget import TraceWidget
+    from tracemodel.replay.recompute import Recomputer
+    from tracemodel.replay.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,12 @@ class Finding:
 class Trace:
     """What ran under `tracemodel.trace()` or `%%tracemodel`."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, recording: Recording | None = None) -> None:
+        """A trace that was loaded from disk has no `recording`."""
         self._log = log
-        self._diagnosed: tuple[tuple[int, ...], list[findings.Cause]] | None = None
+        self._recording = recording
+        self._recomputer: Recomputer | None = None
+        self._diagnosed: tuple[tuple[int, ...], list[Cause]] | None = None
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -123,8 +129,11 @@ class Trace:
             return saving.save(self._log, path, format)
 
     def close(self) -> None:
-        """Free the kept tensors and their temporary files. The summaries stay."""
+        """Free the kept tensors and their files, and let go of the models. The summaries stay."""
         self._log.store.close()
+        self._recomputer = None
+        if self._recording is not None:
+            self._recording.close()
 
     def __str__(self) -> str:
         return self.tree()
@@ -140,7 +149,7 @@ class Trace:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.tree())
 
-    def _causes(self) -> list[findings.Cause]:
+    def _causes(self) -> list[Cause]:
         log = self._log
         state = (len(log.slots), len(log.crashes), len(log.backward_faults), len(log.bad_weights))
         if self._diagnosed is None or self._diagnosed[0] != state:
@@ -149,4 +158,18 @@ class Trace:
 
     def _materialize(self, slot: int) -> Tensor:
         with unobserved():
-            return self._log.materialize(self._log.slots[slot].value)
+            try:
+                return self._log.materialize(self._log.slots[slot].value)
+            except TensorUnavailable as reason:
+                if self._recording is None:
+                    raise
+                why_missing = str(reason)
+            from tracemodel.replay.recompute import Recomputer
+
+            self._recomputer = self._recomputer or Recomputer(self._recording)
+            return self._recomputer.materialize(slot, why_missing)
+
+    def _module_of(self, call: Call | int) -> nn.Module | None:
+        """The live module of a call. `None` for an operator, a loaded trace or a freed module."""
+        site = self._log.calls[call.id if isinstance(call, Call) else call].site
+        return None if self._recording is None else self._recording.module_at(site)

@@ -20,6 +20,8 @@ from tracemodel.capture.stacks import is_hidden
 from tracemodel.capture.surroundings import Variables, frames_from
 from tracemodel.log.errors import NonFiniteError, OptionError, TracemodelError
 from tracemodel.log.log import Log
+from tracemodel.replay.audience import StagedRecorder
+from tracemodel.replay.recording import Recording
 
 
 def trace(
@@ -45,8 +47,9 @@ def trace(
         filter: Record only modules for which this returns true. It is asked once per module.
         steps: Record only these steps: calls of an outermost module, counted from 0.
         keep: Which tensors are copied. `"auto"`: those that fit in `memory`. `"all"`: all,
-            with the overflow in temporary files. `"inputs"`: the outermost calls' inputs.
-            `"none"`: none, which leaves the summaries.
+            with the overflow in temporary files. `"inputs"`: the outermost calls' inputs,
+            from which the rest is recomputed on request. `"none"`: none, which leaves the
+            summaries and rules out replay.
         memory: The budget for copies: bytes, or a size such as `"500MB"` or `"2GiB"`.
         ops: Also record operators: `torch.*`, `F.*`, tensor methods and collectives.
         grads: Record gradients when a backward pass runs.
@@ -86,9 +89,10 @@ class Tracing:
         if self._recorder is not None:
             raise TracemodelError("This trace is already running. Call tracemodel.trace() again.")
         log, variables = _new_log(), Variables(_users_frame())
-        self._trace = Trace(log)
+        recording = Recording(log, self._options)
+        self._trace = Trace(log, recording)
         try:
-            self._recorder = self._make_recorder(self._trace, variables)
+            self._recorder = self._make_recorder(recording, variables)
             in_variables = [module for _, module in variables.modules().values()]
             interception.attach(self._recorder, self._models or in_variables)
         except BaseException:
@@ -126,10 +130,10 @@ class Tracing:
             with contextlib.suppress(Exception):
                 _attach_note(run, error)
 
-    def _make_recorder(self, run: Trace, variables: Variables) -> Recorder:
-        recorder = Recorder(run._log, self._options, self._models, variables)
+    def _make_recorder(self, recording: Recording, variables: Variables) -> Recorder:
+        recorder = StagedRecorder(recording, self._options, self._models, variables)
         if self._options.stop_on_nan:
-            recorder.on_non_finite = partial(_stop_error, findings.Watch(run._log))
+            recorder.on_non_finite = partial(_stop_error, findings.Watch(recording.log))
         return recorder
 
 

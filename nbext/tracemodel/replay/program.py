@@ -1,0 +1,207 @@
+"""`Program`: a call as straight-line Python, with everything that it needs bound to it."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracemodel.analysis.wording import call_name, tensor_type
+from tracemodel.capture import elements
+from tracemodel.capture.flattening import Flattened
+from tracemodel.log.errors import ReplayError
+from tracemodel.replay import graphing, modes
+from tracemodel.replay.arguments import unknown_name
+from tracemodel.replay.audience import private_stage
+from tracemodel.replay.graphing import Graphed, Output, snapshot_of
+from tracemodel.replay.preserving import preserved
+from tracemodel.replay.recording import Recording
+from tracemodel.replay.tensors import laid_out_like
+from tracemodel.replay.visiting import Visit, visit
+
+_RELEASE = re.compile(r";  (\w+ = )+None$")
+_NAMESPACE = {
+    "torch": torch,
+    "aten": torch.ops.aten,
+    "device": torch.device,
+    "inf": math.inf,
+    "nan": math.nan,
+    "as_recorded": graphing.as_recorded,
+    "fail": graphing.fail,
+}
+
+
+class Program:
+    """Call it with no arguments, or with keywords that replace inputs.
+
+    `source` is the code that runs. Assign an edited source to it, and the next call runs that.
+    """
+
+    def __init__(
+        self, title: str, graphed: Graphed, settings: modes.Modes, random: modes.RandomState
+    ) -> None:
+        self.source = _source_of(title, graphed)
+        self._graphed = graphed
+        # The casts of autocast are operators of the program.
+        self._modes = settings._replace(autocast=())
+        self._random = random
+
+    def __call__(self, /, **overrides: Any) -> Any:
+        __tracebackhide__ = True
+        result, graphed = self._run(overrides), self._graphed
+        is_whole = isinstance(result, dict) and result.keys() == graphed.outputs.keys()
+        if graphed.template is None or not is_whole:
+            return result
+        return graphed.template.thaw(lambda part: result[part] if type(part) is Output else part)
+
+    def __repr__(self) -> str:
+        return self.source
+
+    def _run(self, overrides: Mapping[str, Any]) -> Any:
+        __tracebackhide__ = True
+        function = _compiled(self.source)
+        with private_stage(), preserved(), self._modes.applied():
+            arguments = self._arguments(overrides)
+            modes.set_random_state(self._random)
+            return function(**arguments)
+
+    def _arguments(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        graphed = self._graphed
+        weights = {name: weight.detach() for name, weight in graphed.weights.items()}
+        changeable = {
+            "inputs": {name: tensor.detach() for name, tensor in graphed.inputs.items()},
+            "state": graphed.state,
+            "weights": {name: one for name, one in weights.items() if name in graphed.written},
+        }
+        copies = snapshot_of(
+            {(kind, name): one for kind, group in changeable.items() for name, one in group.items()}
+        )
+        inputs = {name: copies["inputs", name] for name in graphed.inputs}
+        inputs |= self._replacements(overrides)
+        return {
+            **{graphed.parameters[name]: tensor for name, tensor in inputs.items()},
+            "weights": {name: copies.get(("weights", name), one) for name, one in weights.items()},
+            "state": {name: copies["state", name] for name in graphed.state},
+        }
+
+    def _replacements(self, overrides: Mapping[str, Any]) -> dict[str, Tensor]:
+        flat, inputs, parameters = Flattened(set()), self._graphed.inputs, self._graphed.parameters
+        for name, item in overrides.items():
+            count = len(flat.tensors)
+            flat.add(name, item)
+            if len(flat.tensors) == count:
+                raise ReplayError(
+                    f"A program takes only tensors, and {name} is none. Other arguments are "
+                    "fixed in its source: edit that, or use replay()."
+                )
+        for name, tensor in flat.tensors.items():
+            if name not in inputs:
+                raise unknown_name(name, inputs)
+            _check_type(name, tensor, inputs[name])
+            twins = [other for other in inputs if parameters[other] == parameters[name]]
+            if any(flat.tensors.get(twin) is not tensor for twin in twins):
+                raise ReplayError(f"{', '.join(twins)} were one tensor: give them the same one.")
+        return {name: laid_out_like(inputs[name], one) for name, one in flat.tensors.items()}
+
+
+def program_of(recording: Recording, row: int) -> Program:
+    log = recording.log
+    title = f"{call_name(log, row)}, step {log.calls[row].step}"
+
+    def build(call: Visit) -> Program:
+        settings, random = modes.Modes.now(), modes.random_state()
+        return Program(title, graphing.graph_of(call, log.site_of(row).path), settings, random)
+
+    program = visit(recording, row, build)
+    _check(program)
+    return program
+
+
+def tensors_of(program: Program) -> dict[str, Tensor]:
+    """The tensors of one run, by name."""
+    result = program._run({})
+    return {"output": result} if isinstance(result, Tensor) else dict(result)
+
+
+def _check(program: Program) -> None:
+    """Code that computes outside torch's operators would give a program that is plausible only."""
+    graphed = program._graphed
+    if graphed.error is not None:
+        return
+    try:
+        for name, tensor in tensors_of(program).items():
+            if elements.fingerprint_of(tensor) != elements.fingerprint_of(graphed.outputs[name]):
+                torch.testing.assert_close(tensor.detach(), graphed.outputs[name], equal_nan=True)
+                program.source = f"# {comment(name)} differs by rounding.\n{program.source}"
+    except Exception as error:
+        raise ReplayError(
+            "The call's operators alone do not give its result, so part of it runs outside "
+            f"torch's operators. Use replay(). ({type(error).__name__}: {error})"
+        ) from error
+
+
+def _check_type(name: str, tensor: Tensor, recorded: Tensor) -> None:
+    given, wanted = (
+        tensor_type(elements.signature_of(one), device=False) for one in (tensor, recorded)
+    )
+    if given != wanted:
+        raise ReplayError(
+            f"The program is fixed to {name} of {wanted}, and got {given}. "
+            "replay() takes other shapes and types."
+        )
+
+
+def _source_of(title: str, graphed: Graphed) -> str:
+    """fx writes the statements. Here they get comments, and lose what only frees memory."""
+    nodes = {node.name: node for node in graphed.graph.nodes}
+    code = graphed.graph.python_code("self")
+    header, *statements = filter(str.strip, code.src.splitlines())
+    lines = [f"# {comment(title)}", header.replace("(self, ", "(", 1)]
+    lines += [
+        f"    # {node.name}: {node.meta['note']}"
+        for node in graphed.graph.find_nodes(op="placeholder")
+        if "note" in node.meta
+    ]
+    helpers = {name: one.__name__ for name, one in code.globals.items() if _is_helper(one)}
+    place = None
+    for statement in statements:
+        name, _, expression = _RELEASE.sub("", statement).strip().partition(" = ")
+        if name not in nodes:
+            lines += ["", statement]
+            continue
+        meta = nodes[name].meta
+        if meta["place"] and meta["place"] != place:
+            lines += ["", f"    # {comment(place := meta['place'])}"]
+        callee, bracket, rest = expression.partition("(")
+        target = "" if callee in helpers else f"{name} = "
+        callee = helpers.get(callee, re.sub(r"^torch\.ops\.aten\.", "aten.", callee))
+        note = f"  # {meta['note']}" if "note" in meta else ""
+        lines.append(f"    {target}{callee}{bracket}{rest}{note}")
+    return "\n".join(lines) + "\n"
+
+
+def _is_helper(item: object) -> bool:
+    return item is graphing.as_recorded or item is graphing.fail
+
+
+def comment(text: str) -> str:
+    """The text on one line, so that nothing in a name can end the comment."""
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+
+
+def _compiled(source: str) -> Any:
+    __tracebackhide__ = True
+    file = f"<tracemodel program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    # With no modification time, `checkcache` keeps the entry for tracebacks and pdb.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    namespace: dict[str, Any] = {"__name__": "tracemodel_program", **_NAMESPACE}
+    exec(compile(source, file, "exec", dont_inherit=True), namespace)
+    if "forward" not in namespace:
+        raise ReplayError("The program's source must define forward().")
+    return namespace["forward"]

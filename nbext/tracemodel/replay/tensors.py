@@ -1,0 +1,207 @@
+"""Tensors as they were: their values in the log's store, and how they lay in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from tracemodel.capture import elements, torch_private
+from tracemodel.capture.keeping import Place
+from tracemodel.capture.values import ValueRecorder
+from tracemodel.log.errors import TensorUnavailable
+from tracemodel.log.log import Log
+from tracemodel.replay.preserving import fingerprint_of
+
+_ALIGNMENT = 64
+_MOST_RUNS = 4096
+
+
+class Piece(NamedTuple):
+    """A value of the log, which continues the pieces `before` it along `axis`."""
+
+    value: int
+    before: Piece | None = None
+    axis: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """A storage that some tensors shared, from the lowest byte that any of them used."""
+
+    start: int
+
+
+@dataclass(slots=True)
+class KeptTensor:
+    """Two are equal if their shapes, types and elements are."""
+
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+    fingerprint: int
+    piece: Piece = field(compare=False)
+    first: int = field(compare=False)
+    """The value of the first piece, which is the first to be evicted."""
+    requires_grad: bool = field(compare=False)
+    layout: tuple[Memory, int, tuple[int, ...]] | None = field(compare=False)
+    """The storage, the offset in bytes and the strides of a dense tensor."""
+    kind: type = field(compare=False)
+    """`NoneType` for a tensor within a transform of `torch.func`."""
+
+
+class TensorKeeping:
+    """Keeps the tensors of one snapshot. Parameters are used as they are, so never copied."""
+
+    def __init__(self, log: Log, values: ValueRecorder, place: Place | None) -> None:
+        self.recorded: dict[int, int] = {}
+        """The values that the recorder has already read, by the `id` of the tensor."""
+        self._log = log
+        self._values = values
+        self._place = place
+        self._kept: dict[int, tuple[KeptTensor, Tensor]] = {}
+        self._memories: dict[int, Memory] = {}
+
+    def keep(self, tensor: Tensor, earlier: object = None) -> KeptTensor | Tensor:
+        """If `tensor` only extends `earlier`, as a KV cache does, just the new part is copied."""
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        if id(tensor) not in self._kept:
+            self._kept[id(tensor)] = self._describe(tensor, earlier), tensor
+        return self._kept[id(tensor)][0]
+
+    def _describe(self, tensor: Tensor, earlier: object) -> KeptTensor:
+        is_dense, value = elements.is_ordinary(tensor), self.recorded.get(id(tensor))
+        grown = None
+        if value is None and is_dense and isinstance(earlier, KeptTensor):
+            grown = self._grown(tensor, earlier)
+        if grown is None:
+            value = self._values.read(tensor, self._place) if value is None else value
+            grown = self._log.values[value].fingerprint, Piece(value), value
+        shape, layout = (tuple(tensor.shape), self._layout(tensor)) if is_dense else (None, None)
+        kind = type(None) if torch_private.is_transformed(tensor) else type(tensor)
+        return KeptTensor(
+            shape, tensor.dtype, tensor.device, *grown, tensor.requires_grad, layout, kind
+        )
+
+    def _grown(self, tensor: Tensor, earlier: KeptTensor) -> tuple[int, Piece, int] | None:
+        old, new = earlier.shape, tensor.shape
+        if old is None or len(old) != len(new) or earlier.dtype != tensor.dtype:
+            return None
+        axes = [axis for axis in range(len(new)) if old[axis] != new[axis]]
+        if len(axes) != 1 or earlier.first not in self._log.store:
+            return None
+        axis, length = axes[0], old[axes[0]]
+        if not 0 < length < new[axis] or _start_hash(tensor, axis, length) != earlier.fingerprint:
+            return None
+        with torch_private.hidden():
+            rest = tensor.narrow(axis, length, new[axis] - length).contiguous()
+        piece = Piece(self._values.read(rest, self._place), earlier.piece, axis)
+        return _start_hash(tensor, axis, new[axis]), piece, earlier.first
+
+    def _layout(self, tensor: Tensor) -> tuple[Memory, int, tuple[int, ...]]:
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        start = offset - offset % _ALIGNMENT
+        memory = self._memories.setdefault(tensor.untyped_storage().data_ptr(), Memory(start))
+        memory.start = min(memory.start, start)
+        return memory, offset, tensor.stride()
+
+
+class TensorRevival:
+    """Makes the tensors of one snapshot again. Those that shared memory do so again."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._made: dict[int, Tensor] = {}
+        self._storages: dict[Memory, Any] = {}
+
+    def revive(self, part: object) -> object:
+        """Anything but a `KeptTensor` is itself. Raises `TensorUnavailable`."""
+        if not isinstance(part, KeptTensor):
+            return part
+        if id(part) not in self._made:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._made[id(part)] = self._make(part)
+        return self._made[id(part)]
+
+    def _make(self, kept: KeptTensor) -> Tensor:
+        if not issubclass(kept.kind, Tensor):
+            raise TensorUnavailable("It was inside vmap or another transform of torch.func.")
+        values = self._joined(kept.piece).to(kept.device)
+        if kept.layout is not None and values.numel():
+            memory, offset, strides = kept.layout
+            if memory not in self._storages:
+                self._storages[memory] = values.new_empty(0).untyped_storage()
+            start = (offset - memory.start) // values.itemsize
+            blank = values.new_empty(0).set_(self._storages[memory], start, values.shape, strides)
+            values = fill(blank, values)
+        elif type(values) is not kept.kind:
+            raise TensorUnavailable(f"It was a {kept.kind.__name__}, which cannot be made again.")
+        return with_grad(values) if kept.requires_grad else values
+
+    def _joined(self, piece: Piece) -> Tensor:
+        later = []
+        while piece.before is not None:
+            later.append(piece)
+            piece = piece.before
+        parts, axis = [self._log.materialize(piece.value)], 0
+        for piece in reversed(later):
+            if piece.axis != axis:
+                parts, axis = [torch.cat(parts, axis)], piece.axis
+            parts.append(self._log.materialize(piece.value))
+        return torch.cat(parts, axis) if later else parts[0]
+
+
+def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
+    """`values` with the strides and the device of `model`, if they have its shape."""
+    if not (elements.is_ordinary(model) and model.shape == values.shape):
+        return values.to(model.device)
+    blank = torch.empty_strided(
+        model.shape, model.stride(), dtype=values.dtype, device=model.device
+    )
+    fill(blank, values)
+    # An expanded tensor has no room for values that vary along its repeated axes.
+    fits = fingerprint_of(blank) == fingerprint_of(values)
+    return blank if fits else values.to(model.device, copy=True)
+
+
+def fill(blank: Tensor, values: Tensor) -> Tensor:
+    """`copy_`, also into a tensor that is expanded."""
+    index = tuple(slice(None) if step else slice(1) for step in blank.stride())
+    blank[index] = values[index]
+    return blank
+
+
+def with_grad(tensor: Tensor) -> Tensor:
+    """The same memory, requiring grad and yet no leaf, so that it can be written to in place."""
+    result: Tensor = _Attach.apply(torch.zeros((), requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
+        return held[0].detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _start_hash(tensor: Tensor, axis: int, length: int) -> int:
+    """The fingerprint of the first `length` positions along `axis`, without a copy if possible."""
+    runs = math.prod(tensor.shape[:axis])
+    if not (0 < runs <= _MOST_RUNS and tensor.numel() and elements.is_in_host_order(tensor)):
+        return elements.fingerprint_of(tensor.detach().narrow(axis, 0, length))
+    memory = elements.memory_of(tensor)
+    if length == tensor.shape[axis]:
+        return elements.fingerprint_bytes(memory)
+    digest, step = xxhash.xxh3_64(), len(memory) // runs
+    used = step // tensor.shape[axis] * length
+    for start in range(0, len(memory), step):
+        digest.update(memory[start : start + used])
+    return digest.intdigest() or 1

@@ -1,0 +1,255 @@
+"""Brings one recorded call back to its start, and hands it to an action."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tracemodel.analysis.wording import call_name
+from tracemodel.capture import torch_private
+from tracemodel.capture.invocation import Invocation
+from tracemodel.log import forms
+from tracemodel.log.errors import ReplayError, TensorUnavailable
+from tracemodel.log.rows import Role
+from tracemodel.replay import modes, rerun
+from tracemodel.replay.arguments import Arguments, is_within
+from tracemodel.replay.audience import private_stage
+from tracemodel.replay.literals import is_literal
+from tracemodel.replay.preserving import fingerprint_of, preserved, stamp_of, tensors_in
+from tracemodel.replay.recording import Recording
+from tracemodel.replay.state import edited_weights, set_training
+from tracemodel.replay.tensors import laid_out_like, with_grad
+
+ResultT = TypeVar("ResultT")
+_METADATA = frozenset({"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device"})
+_CHANGED = "The weights or the code that run before it have changed since the trace"
+_ADVICE = "Undo that change, or trace again."
+
+
+@dataclass
+class Visit:
+    """A call that is about to run, with the modes and the random state set for it."""
+
+    subject: Any
+    function: Callable[..., Any]
+    arguments: Arguments
+
+    def run(self) -> Any:
+        __tracebackhide__ = True
+        return self.arguments.pass_to(self.function)
+
+
+def replay(
+    recording: Recording, row: int, module: Callable[..., Any] | None, overrides: Mapping[str, Any]
+) -> Any:
+    __tracebackhide__ = True
+
+    def run(call: Visit) -> Any:
+        __tracebackhide__ = True
+        call.arguments.override(overrides, call.function if module is None else module)
+        if module is None:
+            return call.run()
+        with preserved(module, random=False):
+            if isinstance(module, nn.Module) and isinstance(call.subject, nn.Module):
+                flags = {path: part.training for path, part in call.subject.named_modules()}
+                set_training(module, flags)
+            return call.arguments.pass_to(module)
+
+    return visit(recording, row, run, overridden=overrides)
+
+
+def visit(
+    recording: Recording,
+    row: int,
+    action: Callable[[Visit], ResultT],
+    overridden: Collection[str] = (),
+) -> ResultT:
+    """What `action` returns or raises. The inputs that are `overridden` need not be right."""
+    __tracebackhide__ = True
+    log, snapshot = recording.log, recording.snapshot_of(row)
+    if log.site_of(row).qualified_name.startswith("torch.distributed."):
+        raise ReplayError("A collective cannot be replayed, as every rank would have to join.")
+    function = rerun.function_of(snapshot.subject, is_direct=snapshot.is_direct)
+    with rerun.restored(recording, row) as arguments:
+        approach = _Approach(recording, row, action, overridden, arguments)
+        if row == snapshot.first_row and log.calls[row].site == snapshot.site:
+            with approach.checking_randomness():
+                return action(Visit(snapshot.subject, function, arguments))
+        try:
+            with approach.attached():
+                arguments.pass_to(function)
+        except Exception as error:
+            raise ReplayError(
+                f"The run that leads to {call_name(log, row)} now fails with "
+                f"{type(error).__name__}: {error}. {_ADVICE}"
+            ) from error
+    return approach.outcome()
+
+
+class _Approach(rerun.Follower, Generic[ResultT]):
+    """Checks the calls before the target against the log, then acts in the target's place."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        row: int,
+        action: Callable[[Visit], ResultT],
+        overridden: Collection[str],
+        outermost: Arguments,
+    ) -> None:
+        super().__init__(recording, row, operators=recording.log.site_of(row).kind == "op")
+        self._recording = recording
+        self._snapshot = recording.snapshot_of(row)
+        self._row = row
+        self._action = action
+        self._overridden = overridden
+        self._strayed = False
+        """Whether the run so far is known to differ from the recorded one."""
+        self._results: list[ResultT] = []
+        self._errors: list[Exception] = []
+        target = recording.module_at(self._log.calls[row].site)
+        at_start = _state_tensors({"": target, **outermost.named()})
+        self._at_start = {id(one): (one, _mark(one)) for one in at_start.values()}
+
+    def entered(self, row: int, invocation: Invocation) -> None:
+        if row != self._row:
+            return
+        try:
+            self._results.append(self._act(invocation))
+        except Exception as error:
+            self._errors.append(error)
+        raise rerun.Stop
+
+    def returned(self, row: int, invocation: Invocation, output: object) -> None:
+        if not (self._strayed or invocation.is_operator):
+            tensors = rerun.output_tensors(invocation.subject, Arguments({}, {}), output)
+            self._strayed = bool(rerun.differing(self._log, row, Role.OUTPUT, tensors))
+
+    def outcome(self) -> ResultT:
+        __tracebackhide__ = True
+        if self._errors:
+            raise self._errors.pop()
+        if not self._results:
+            name = call_name(self._log, self._row)
+            raise ReplayError(f"The run no longer reaches {name}. {_CHANGED}. {_ADVICE}")
+        return self._results.pop()
+
+    @contextmanager
+    def checking_randomness(self) -> Iterator[None]:
+        recorded, state = self._recording.random_fingerprints[self._row], self._snapshot.state
+        agrees = recorded == modes.random_fingerprint()
+        with ExitStack() as stack:
+            if state is not None and state.has_lazy_weights:
+                message = "lazy weights were first filled in this step. Trace a later call."
+                stack.enter_context(_refusing_randomness(message, but=""))
+            elif self._strayed or (recorded and not agrees):
+                message = f"{_CHANGED.lower()}. {_ADVICE}"
+                stack.enter_context(_refusing_randomness(message, but="cpu" if agrees else ""))
+            yield
+
+    def _act(self, invocation: Invocation) -> ResultT:
+        __tracebackhide__ = True
+        subject, arguments = invocation.subject, Arguments.of(invocation)
+        self._restore_inputs(arguments)
+        self._strayed = self._strayed or self._other_weights_were_edited(subject)
+        suspects = self._suspects(subject, arguments) if self._strayed else {}
+        with private_stage(), self.checking_randomness(), ExitStack() as stack:
+            if suspects:
+                stack.enter_context(_Tripwire(suspects))
+            return self._action(Visit(subject, rerun.function_of(subject), arguments))
+
+    def _restore_inputs(self, arguments: Arguments) -> None:
+        log, (flat, form) = self._log, arguments.flattened()
+        recorded = forms.arguments(log.forms[log.calls[self._row].input_form])
+        now = forms.arguments(form)
+        for name in recorded.keys() | now.keys():
+            then, text = recorded.get(name, "absent"), now.get(name, "absent")
+            is_plain = "absent" in (then, text) or (is_literal(then) and is_literal(text))
+            if then != text and is_plain and not is_within(name, self._overridden):
+                raise ReplayError(
+                    f"The argument {name} was {then} and is now {text}. {_CHANGED}. {_ADVICE}"
+                )
+        copies: dict[int, Tensor] = {}
+        for name in rerun.differing(log, self._row, Role.INPUT, flat.tensors):
+            live = flat.tensors.get(name)
+            if isinstance(live, nn.Parameter):
+                continue
+            self._strayed = True
+            if is_within(name, self._overridden):
+                continue
+            if live is not None and id(live) not in copies:
+                copies[id(live)] = self._recorded_input(name, live)
+            if live is None or not arguments.replace(name, copies[id(live)]):
+                raise ReplayError(f"The input {name} cannot be put back. {_CHANGED}. {_ADVICE}")
+
+    def _recorded_input(self, name: str, live: Tensor) -> Tensor:
+        try:
+            values = self._log.materialize(self._log.values_of(self._row, Role.INPUT)[name])
+        except TensorUnavailable as reason:
+            raise ReplayError(
+                f"The input {name} cannot be restored. {_CHANGED}, so it cannot be recomputed. "
+                f"{reason}"
+            ) from None
+        tensor = laid_out_like(live, values)
+        return with_grad(tensor) if live.requires_grad else tensor
+
+    def _other_weights_were_edited(self, subject: object) -> bool:
+        top, state = self._snapshot.subject, self._snapshot.state
+        own = set(map(id, subject.parameters())) if isinstance(subject, nn.Module) else set()
+        weights = dict(top.named_parameters(remove_duplicate=False))
+        edited = edited_weights(top, state) if state is not None else ()
+        return any(id(weights.get(name)) not in own for name in edited)
+
+    def _suspects(self, subject: object, arguments: Arguments) -> dict[int, tuple[str, Tensor]]:
+        """What this run, which is not the recorded one, left in caches and in the module."""
+        inputs = set(map(id, arguments.flattened()[0].tensors.values()))
+        own = subject if isinstance(subject, nn.Module) else None
+        return {
+            id(tensor): (name, tensor)
+            for name, tensor in _state_tensors({"": own, **arguments.named()}).items()
+            if id(tensor) not in inputs
+            and not is_within(name, self._overridden)
+            and self._at_start.get(id(tensor), (None, None))[1] != _mark(tensor)
+        }
+
+
+class _Tripwire(TorchFunctionMode):
+    """A block may carry a cache with wrong entries from other layers, if it does not read them."""
+
+    def __init__(self, suspects: dict[int, tuple[str, Tensor]]) -> None:
+        super().__init__()
+        self._suspects = suspects
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        __tracebackhide__ = True
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        operands = () if name in _METADATA else (*args, *(kwargs or {}).values())
+        for operand in operands:
+            for item in operand if isinstance(operand, list | tuple) else (operand,):
+                if id(item) in self._suspects:
+                    state = self._suspects[id(item)][0]
+                    raise ReplayError(f"{state} cannot be restored. {_CHANGED}. {_ADVICE}")
+        return func(*args, **(kwargs or {}))
+
+
+def _refusing_randomness(why: str, *, but: str) -> Any:
+    message = f"The call draws random numbers, and the random state cannot be restored: {why}"
+    return modes.refusing_random_numbers(message, but=but)
+
+
+def _state_tensors(roots: Mapping[str, object]) -> dict[str, Tensor]:
+    tensors = tensors_in(roots).items()
+    return {name: one for name, one in tensors if not isinstance(one, nn.Parameter)}
+
+
+def _mark(tensor: Tensor) -> object:
+    with torch_private.without_function_modes():
+        return fingerprint_of(tensor) if tensor.is_inference() else stamp_of(tensor)

@@ -1,0 +1,205 @@
+"""`Call.program()` and `Call.export()`."""
+
+import io
+import pdb
+import runpy
+import subprocess
+import sys
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tracemodel
+from tests import models
+from tests.replay.oracle import CASES, case, generate, hooked, same
+from tracemodel import ReplayError
+
+
+def first_call(model, *args):
+    with tracemodel.trace() as run:
+        model(*args)
+    return run.calls[0]
+
+
+def crashed_call(model, *args):
+    with pytest.raises(Exception, match=r"."), tracemodel.trace() as run:
+        model(*args)
+    return run.calls[0]
+
+
+def run_script(script):
+    runpy.run_path(str(script), run_name="__main__")
+
+
+def test_a_32_layer_llama_runs_with_no_arguments():
+    model = models.llama(32)
+    with tracemodel.trace(keep="inputs") as run, torch.no_grad():
+        expected = model(models.tokens())
+    program = run[""].program()
+    output = program()
+    assert type(output) is type(expected)
+    assert same(output.logits, expected.logits)
+    cache = next(one for one in output.values() if not torch.is_tensor(one))
+    assert cache.get_seq_length() == 6
+    assert "def forward(input_ids, weights, state):" in program.source
+    assert "weights['model.layers.31.mlp.up_proj.weight']  # cpu f32[48, 32]" in program.source
+    assert "# cpu f32[1, 6, 32]" in program.source
+    other = models.tokens().flip(1)
+    with torch.no_grad():
+        assert same(program(input_ids=other).logits, model(other).logits)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_programs_and_reproducers_are_bit_identical(name, autocast, tmp_path, capsys):
+    model, inputs = case(name)
+    with torch.backends.mkldnn.flags(enabled=not (autocast and name == "lstm")):
+        with tracemodel.trace() as run, torch.autocast("cpu", enabled=autocast):
+            expected = model(**inputs)
+        program = run[""].program()
+        assert same([program(), program()], [expected, expected])
+        run_script(run[""].export(tmp_path))
+    assert "bit for bit" in (printed := capsys.readouterr().out)
+    assert "rounding" not in printed
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_block_with_a_cache(cache, inference):
+    model = models.llama(2)
+    with hooked(model) as expected, tracemodel.trace() as run, torch.inference_mode(inference):
+        generate(model, cache_implementation=cache)
+    call, x = run["model.layers.1", 3], torch.randn(1, 1, 32)
+    program = call.program()
+    assert same([program(), program()], [expected[call.path][3]] * 2)
+    assert same(program(hidden_states=x), call.replay(hidden_states=x))
+    model.model.layers[1].self_attn.v_proj.weight.data.mul_(2)
+    assert same(program(), call.replay())
+
+
+def test_an_edited_source_runs_and_shows_in_tracebacks_and_pdb():
+    model, x = models.mlp(), torch.randn(2, 8)
+    program = first_call(model, x).program()
+    program.source = program.source.replace("aten.relu", "aten.tanh")
+    assert same(program(), model[2](model[0](x).tanh()))
+    program.source = program.source.replace("aten.tanh", "aten.cholesky")
+    with pytest.raises(RuntimeError) as caught:
+        program()
+    assert "relu = aten.cholesky" in "".join(traceback.format_exception(caught.value))
+    shown = io.StringIO()
+    debugger = pdb.Pdb(stdin=io.StringIO("up\nlist\np addmm.shape\nq\n"), stdout=shown)
+    debugger.reset()
+    debugger.interaction(None, caught.tb)
+    assert "->\t    relu = aten.cholesky" in shown.getvalue()
+    assert "torch.Size([2, 8])" in shown.getvalue()
+
+
+@pytest.mark.parametrize(
+    "test", [lambda x: x.sum() > 0, lambda x: x.tolist()[0] > 0, lambda x: np.asarray(x)[0] > 0]
+)
+def test_a_data_dependent_branch_follows_the_recorded_path_and_says_so(test, recwarn):
+    x = torch.ones(2)
+    program = first_call(models.Apply(lambda x: x * 2 if test(x) else x * 3), x).program()
+    assert "data-dependent" in program.source
+    assert same(program(), x * 2)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="follows the path for True"):
+        assert same(program(x=-x), -x * 2)
+
+
+def test_overrides_that_a_program_cannot_take():
+    x = torch.randn(3, 8)
+    program = first_call(nn.MultiheadAttention(8, 2), x, x, x).program()
+    for overrides, message in [
+        ({"qery": x}, "Did you mean 'query'"),
+        ({"query": x[:2]}, r"fixed to query of f32\[3, 8\]"),
+        ({"query": x}, "were one tensor"),
+        ({"need_weights": False}, "takes only tensors"),
+    ]:
+        with pytest.raises(ReplayError, match=message):
+            program(**overrides)
+    assert same(program(query=x, key=x, value=x), program())
+
+
+def test_refuses_a_call_that_computes_outside_torch():
+    def through_memory(x):
+        result = torch.zeros(2)
+        np.from_dlpack(result)[:] = 5
+        return x + result
+
+    with pytest.raises(ReplayError, match="outside torch's operators"):
+        first_call(models.Apply(through_memory), torch.ones(2)).program()
+
+
+def test_names_stay_text(tmp_path, capsys):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"a'\"\nraise SystemExit # $x é": nn.Linear(2, 2)})
+
+        def forward(self, weights, aten, torch, **rest):
+            return {"x = y": next(iter(self.parts.values()))(weights + aten + torch + rest["a b"])}
+
+    model, inputs = Odd(), list(torch.randn(4, 2))
+    with tracemodel.trace() as run:
+        expected = model(*inputs[:3], **{"a b": inputs[3]})
+    assert same(run.calls[0].program()(), expected)
+    for call in run.calls:
+        run_script(call.export(tmp_path))
+    assert capsys.readouterr().out.count("bit for bit") == 2
+
+
+def test_a_reproducer_needs_only_torch_and_safetensors(tmp_path):
+    model = models.llama(2)
+    with tracemodel.trace(keep="inputs") as run:
+        generate(model)
+    script = run["model.layers.1", 3].export(tmp_path / "deep" / "bug.py")
+    assert sorted(one.name for one in script.parent.iterdir()) == ["bug.py", "bug.safetensors"]
+    code = (
+        "import runpy, sys; sys.modules.update(tracemodel=None, transformers=None);"
+        "runpy.run_path(sys.argv[1], run_name='__main__')"
+    )
+    done = subprocess.run([sys.executable, "-c", code, script], capture_output=True, check=True)
+    assert b"bit for bit" in done.stdout
+    script.write_text(script.read_text().replace("aten.silu", "aten.tanh"))
+    with pytest.raises(AssertionError, match="not close"):
+        run_script(script)
+
+
+def reject(x):
+    raise ValueError("no 'good'\nat all")
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "message"),
+    [
+        (nn.Sequential(nn.Linear(4, 5), nn.Linear(4, 2)), RuntimeError, "cannot be multiplied"),
+        (nn.LayerNorm(3), RuntimeError, "normalized_shape"),
+        (models.Apply(lambda x: x[5]), IndexError, "out of"),
+        (models.Apply(lambda x: x.reshape(7)), RuntimeError, "invalid for input"),
+        (models.Apply(lambda x: torch.einsum("ij,jk", x, x)), RuntimeError, "einsum"),
+        (models.Apply(lambda x: nn.functional.dropout(x, 2.0)), ValueError, "probability"),
+        (models.Apply(reject), RuntimeError, "ValueError: no 'good'"),
+    ],
+)
+def test_a_crash_is_reproduced(model, kind, message, tmp_path):
+    call = crashed_call(model, torch.randn(2, 4))
+    with pytest.raises(kind, match=message):
+        call.program()()
+    with pytest.raises(kind, match=message):
+        run_script(call.export(tmp_path))
+
+
+def test_export_refuses_other_weights_and_other_peoples_files(tmp_path):
+    model = models.mlp()
+    call, mine = first_call(model, torch.randn(8)), tmp_path / "train.py"
+    mine.write_text("print(1)")
+    with pytest.raises(ReplayError, match="is no reproducer"):
+        call.export(mine)
+    model[2].bias.data.add_(1)
+    with pytest.raises(ReplayError, match="no longer gives the recorded output"):
+        call.export(tmp_path)
+    assert (list(tmp_path.iterdir()), mine.read_text()) == ([mine], "print(1)")
