@@ -122,21 +122,35 @@ def _without_consequences(log: Log, events: list[_Event]) -> Iterator[Origin | B
     """A forward NaN spoils the gradients, and bad gradients spoil the weights."""
     spoiled: set[str] = set()
     bad_steps: set[int] = set()
-    bad_gradients = False
-    for _, what in events:
+    bad_gradients = _models_with_bad_gradients(log) if log.bad_weights else {}
+    for position, what in events:
         if isinstance(what, Origin):
             call = non_finite.blamed_call(log, what)
             model = log.site_of(call).model
-            is_learned = bad_gradients or (model in spoiled and _hit_buffers_only(log, what))
+            is_learned = bad_gradients.get(model, position) < position or (
+                model in spoiled and _hit_buffers_only(log, what)
+            )
             bad_steps.add(log.calls[call].step)
             spoiled.add(model)
             if is_learned and non_finite.bad_weights(log, what):
                 continue
-        elif isinstance(what, BackwardFault):
-            bad_gradients |= not what.loss_scaling
-            if log.calls[what.call].step in bad_steps:
-                continue
+        elif isinstance(what, BackwardFault) and log.calls[what.call].step in bad_steps:
+            continue
         yield what
+
+
+def _models_with_bad_gradients(log: Log) -> dict[str, float]:
+    """For each, the slot of its first non-finite gradient, if a fault explains that."""
+    if all(fault.loss_scaling for fault in log.backward_faults):
+        return {}
+    is_spoiled = (log.values.column("nan") > 0) | (log.values.column("inf") > 0)
+    is_bad = (log.slots.column("role") == Role.GRAD) & is_spoiled[log.slots.column("value")]
+    slots = np.flatnonzero(is_bad)
+    sites, first = np.unique(
+        log.calls.column("site")[log.slots.column("call")[slots]], return_index=True
+    )
+    latest_first = sorted(zip(slots[first].tolist(), sites.tolist(), strict=True), reverse=True)
+    return {log.sites[site].model: slot for slot, site in latest_first}
 
 
 def _hit_buffers_only(log: Log, origin: Origin) -> bool:

@@ -59,6 +59,11 @@ def is_in_host_order(tensor: Tensor) -> bool:
     )
 
 
+def bytes_of(tensor: Tensor) -> bytes:
+    """A copy of the bytes of a small tensor that `is_in_host_order`."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def memory_of(tensor: Tensor) -> memoryview:
     """The bytes of a tensor that `is_in_host_order`. Valid only while the tensor lives."""
     size = tensor.nbytes
@@ -142,7 +147,7 @@ def fingerprint_content(content: Content) -> int:
     for part in content.parts.values():
         if content.signature.layout not in ("strided", "mkldnn"):
             digest.update(repr(tuple(part.shape)).encode())
-        for chunk in chunks_of(part):
+        for chunk in (part,) if is_in_host_order(part) else chunks_of(part):
             digest.update(memory_of(chunk))
     return digest.intdigest() or 1
 

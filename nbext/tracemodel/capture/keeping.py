@@ -43,6 +43,10 @@ class Keeper:
     def could_hold(self, size: int) -> bool:
         return size <= self._budget
 
+    def renew(self, value: int, place: Place) -> bool:
+        """The value is seen again. Returns whether it has a copy."""
+        return value in self._store
+
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         """Keep the value if the policy says so. Unless `owned`, `source` is the user's memory."""
 
@@ -98,8 +102,7 @@ class BudgetKeeper(Keeper):
         return True
 
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
-        if value in self._pool_of:
-            self._renew(value, place)
+        if self.renew(value, place):
             return
         size = size_of(source) + _BOOKKEEPING
         for pool in self._pools_for(value, place):
@@ -117,9 +120,11 @@ class BudgetKeeper(Keeper):
         row = self._log.values[value]
         return (self._non_finite, by_step) if row.nan > 0 or row.inf > 0 else (by_step,)
 
-    def _renew(self, value: int, place: Place) -> None:
+    def renew(self, value: int, place: Place) -> bool:
         """A value that is seen again belongs to the running step too."""
-        pool = self._pool_of[value]
+        pool = self._pool_of.get(value)
+        if pool is None:
+            return False
         if place is Place.OUTERMOST_INPUT or pool is self._earlier_inputs:
             is_permanent = pool is self._pinned and value not in self._holder
             if not is_permanent:
@@ -129,6 +134,7 @@ class BudgetKeeper(Keeper):
             pool = self._first if self._step is None else self._latest
             self._assign(value, pool)
             self._hold(value, pool)
+        return True
 
     def _hold(self, value: int, pool: _Pool) -> None:
         if self._step is None or pool is self._non_finite:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from functools import lru_cache
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from tracemodel.capture import torch_private
 from tracemodel.log.forms import shorten
 from tracemodel.log.rows import Role, Site
 
-_SETTING_TYPES = (bool, int, float, str, type(None), torch.dtype)
+_SETTING_TYPES = frozenset({bool, int, float, str, type(None), torch.dtype})
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _INFINITY_WORDS = frozenset({"inf", "-inf", "Inf", "-Inf", "masked_fill", "masked_fill_"})
 _FUSING_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
@@ -50,7 +52,14 @@ def forward_parameters(module: nn.Module) -> ParameterNames:
     if isinstance(forward, torch.ScriptMethod):
         arguments = forward.schema.arguments[1:]
         return ParameterNames([argument.name for argument in arguments])
+    if type(forward) is MethodType and type(forward.__func__) is FunctionType:
+        return _method_parameters(forward.__func__)
     return ParameterNames.of(forward)
+
+
+@lru_cache(maxsize=512)
+def _method_parameters(function: FunctionType) -> ParameterNames:
+    return ParameterNames.of(MethodType(function, object()))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -93,16 +102,16 @@ def type_name(module: nn.Module) -> str:
 
 
 def site_of(module: nn.Module, model: str, path: str) -> Site:
-    kind = _class_of(module)
+    kind, settings = _class_of(module), _settings(module)
     return Site(
         "module",
         model,
         path,
         type_name(module),
         qualified_name=f"{kind.__module__}.{kind.__qualname__}",
-        attributes=_settings(module),
+        attributes=settings,
         has_submodules=bool(torch_private.own_children(module)),
-        writes_infinity=_writes_infinity(module),
+        writes_infinity=_writes_infinity(module, settings),
     )
 
 
@@ -159,32 +168,38 @@ def _is_holder(parent: nn.Module, child: nn.Module | None) -> bool:
 
 
 def _settings(module: nn.Module) -> dict[str, str]:
-    def is_setting(item: object) -> bool:
-        parts = item if type(item) is tuple and len(item) <= 8 else (item,)
-        return all(type(part) in _SETTING_TYPES for part in parts)
-
+    attributes = vars(module)
     return {
         name: shorten(repr(item), 200)
-        for name, item in list(vars(module).items())
-        if not name.startswith("_") and name != "training" and is_setting(item)
+        for name in sorted(attributes.keys() - _OF_EVERY_MODULE)
+        if type(item := attributes[name]) in _SETTING_TYPES or _is_short_tuple(item)
+        if not name.startswith("_")
     }
 
 
-def _writes_infinity(module: nn.Module) -> bool:
-    """Looks at `forward` and at the functions and methods that it names."""
+def _is_short_tuple(item: object) -> bool:
+    return type(item) is tuple and len(item) <= 8 and _SETTING_TYPES.issuperset(map(type, item))
+
+
+def _writes_infinity(module: nn.Module, settings: dict[str, str]) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return any(word in getattr(module, "code", "") for word in ("inf", "masked_fill"))
-    forward: object = type(module).forward
+    kind = type(module)
+    return "-inf" in settings.values() or _forward_writes_infinity(kind, kind.forward)
+
+
+@lru_cache(maxsize=512)
+def _forward_writes_infinity(kind: type, forward: object) -> bool:
+    """Looks at `forward`, and at the constants, functions and methods that it names."""
     forward = inspect.unwrap(forward) if isinstance(forward, FunctionType) else None
     if not isinstance(forward, FunctionType):
         return False
+    code = forward.__code__
     named = [
-        source.get(name)
-        for name in forward.__code__.co_names
-        for source in (forward.__globals__, vars(type(module)), vars(module))
+        scope.get(name) for name in code.co_names for scope in (forward.__globals__, vars(kind))
     ]
     helpers = [item.__code__ for item in named if type(item) is FunctionType]
-    return any(map(_is_infinity, named)) or any(map(_spells_infinity, [forward.__code__, *helpers]))
+    return any(map(_is_infinity, named)) or any(map(_spells_infinity, [code, *helpers]))
 
 
 def _spells_infinity(code: CodeType) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -54,7 +55,8 @@ class Recorder:
         self._step_start = 0
         self._weights_checked = 0
         self._reported = 0
-        self._note_rank()
+        self._started = time.time()
+        self._note_process()
 
     def enter(self, invocation: Invocation, caller: FrameType) -> None:
         self._guard.run(self._enter, invocation, caller)
@@ -91,7 +93,7 @@ class Recorder:
                 self._guard.run(self._note_escape, error)
             for step in (
                 lambda: self._writer.add_arrivals(self._writer.transfers.remaining()),
-                self._note_rank,
+                self._note_process,
                 self._values.flush,
                 self._naming.finish,
                 self._inferred.clear,
@@ -100,8 +102,9 @@ class Recorder:
                 self._guard.run(step)
         self._guard.close()
 
-    def _note_rank(self) -> None:
+    def _note_process(self) -> None:
         """The process group may begin or end within the trace, so this is asked at both ends."""
+        self._log.span = self._started, time.time()
         distributed = torch.distributed
         if distributed.is_available() and distributed.is_initialized():
             self._log.rank, self._log.world_size = (

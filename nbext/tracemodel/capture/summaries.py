@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracemodel.capture.elements import Content, chunks_of
+from tracemodel.capture.elements import Content, chunks_of, memory_of
 from tracemodel.log.packing import copy_to_host, join
 from tracemodel.log.rows import Summary
 
@@ -37,6 +37,9 @@ class _Moments(NamedTuple):
     nan: int = 0
     inf: int = 0
     negative_inf: int = 0
+
+
+_NOTHING = _Moments()
 
 
 def summarize(content: Content) -> Summary:
@@ -113,8 +116,14 @@ def _quick(chunk: Tensor, least: float, greatest: float) -> _Moments | None:
     variance = mean_square - mean * mean
     if variance < mean_square * _LEAST_VARIANCE:
         return None
-    zeros = size - int(torch.count_nonzero(chunk)) if least <= 0 <= greatest else 0
+    zeros = _count_zeros(chunk) if least <= 0 <= greatest else 0
     return _Moments(size, mean, math.sqrt(variance), least, greatest, zeros)
+
+
+def _count_zeros(chunk: Tensor) -> int:
+    # NumPy takes a third of the time of `torch.count_nonzero`.
+    elements = np.frombuffer(memory_of(chunk), f"f{chunk.itemsize}")
+    return int(np.count_nonzero(elements == 0))
 
 
 def _sum_of_squares(chunk: Tensor) -> float:
@@ -163,7 +172,7 @@ def _constant(size: int, element: float) -> _Moments:
 
 
 def _merge(first: _Moments, second: _Moments) -> _Moments:
-    if second == _Moments():
+    if second == _NOTHING:
         return first
     finite = first.finite + second.finite
     one, other = first.finite / max(finite, 1), second.finite / max(finite, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -189,10 +190,14 @@ def own_children(module: nn.Module) -> Any:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """The model inside one of torch's wrappers, which adds nothing to it but a path prefix."""
-    for kind in type(module).__mro__:
-        if (name := _WRAPPERS.get(f"{kind.__module__}.{kind.__name__}")) is not None:
-            return module._modules.get(name)
-    return None
+    name = _wrapped_name(type(module))
+    return None if name is None else module._modules.get(name)
+
+
+@lru_cache(maxsize=512)
+def _wrapped_name(kind: type) -> str | None:
+    names = (_WRAPPERS.get(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
+    return next(filter(None, names), None)
 
 
 def compiled_module(module: nn.Module) -> nn.Module | None:

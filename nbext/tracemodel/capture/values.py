@@ -65,8 +65,9 @@ class ValueRecorder:
         try:
             if place is not None and not self._keeper.wants(place):
                 place = None
-            if elements.is_ordinary(tensor) and _is_small(tensor):
-                return self._read_small(tensor, place)
+            is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
+            if is_simple and not on_device.is_remote(tensor):
+                return self._read_simple(tensor, place)
             with torch_private.hidden():
                 return self._read_any(tensor, place)
         except elements.Unreadable as reason:
@@ -95,8 +96,22 @@ class ValueRecorder:
             if place is not None:
                 self._keeper.offer(value, data, place, owned=True)
 
+    def _read_simple(self, tensor: Tensor, place: Place | None) -> int:
+        """The usual case, in which a tensor that was seen before costs no call of an operator."""
+        if 0 < tensor.numel() <= _SMALL and tensor.dtype in on_device.MEASURED_DTYPES:
+            return self._read_small(tensor, place)
+        signature = self._ordinary_signature(tensor)
+        key = signature, elements.fingerprint_bytes(elements.memory_of(tensor))
+        value = self._recent.get(key)
+        if value is not None and (place is None or self._keeper.renew(value, place)):
+            self._count(value)
+            return value
+        with torch_private.hidden():
+            content = elements.Content(self._log.signatures[signature], {"data": tensor.detach()})
+            return self._add(key, content, place, owned=False)
+
     def _read_small(self, tensor: Tensor, place: Place | None) -> int:
-        data = bytes(elements.memory_of(tensor))
+        data = elements.bytes_of(tensor)
         key = self._ordinary_signature(tensor), elements.fingerprint_bytes(data)
         value = self._recent.get(key)
         if value is None:
@@ -115,7 +130,11 @@ class ValueRecorder:
         if elements.stays_on_device(content):
             return self._read_on_device(content.parts["data"], signature, place)
         content, owned = _staged(content)
-        key = signature, elements.fingerprint_content(content)
+        return self._add((signature, elements.fingerprint_content(content)), content, place, owned)
+
+    def _add(
+        self, key: tuple[int, int], content: elements.Content, place: Place | None, owned: bool
+    ) -> int:
         value = self._recent.get(key)
         if value is None:
             summary = summarize(content)
@@ -215,15 +234,6 @@ class ValueRecorder:
             signature = self._log.signatures.add(elements.signature_of(tensor))
             self._signatures[key] = signature
         return signature
-
-
-def _is_small(tensor: Tensor) -> bool:
-    return (
-        0 < tensor.numel() <= _SMALL
-        and tensor.dtype in on_device.MEASURED_DTYPES
-        and elements.is_in_host_order(tensor)
-        and not on_device.is_remote(tensor)
-    )
 
 
 def _staged(content: elements.Content) -> tuple[elements.Content, bool]:

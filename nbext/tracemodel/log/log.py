@@ -34,6 +34,8 @@ class Log:
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank = rank
         self.world_size = world_size
+        self.span: tuple[float, float] | None = None
+        """When recording began and ended, in seconds since the epoch."""
         self.calls = Table(CallRow, "iiiiHiii")
         self.slots = Table(SlotRow, "iBiii")
         self.values = values = Table(ValueRow, "iQidddddqqqq")

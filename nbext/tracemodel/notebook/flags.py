@@ -28,10 +28,10 @@ class Flags:
     name: str
     prune: bool
     quiet: bool
-    save: Path | None
-    against: Trace | None
     options: dict[str, Any]
     """For `tracemodel.trace()`. Only what was given is here, so the defaults have one home."""
+    save: Path | None = None
+    against: Trace | None = None
 
 
 @dataclass(frozen=True)
