@@ -14,12 +14,13 @@ define install_with_apt
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(2)
 endef
 
-.PHONY: help lab test lint widgets fresh-bundle chromium node
+.PHONY: help lab test lint bench widgets fresh-bundle chromium node
 
 help:
 	@echo "make lab      install, then open the quickstart notebook in JupyterLab"
 	@echo "make test     install, then run the linters and every test"
 	@echo "make lint     install, then run the linters and type checkers"
+	@echo "make bench    install, then print the benchmarks (BENCH_FLAGS=--help lists the parts)"
 	@echo "make widgets  build the front end into $(BUNDLE)"
 
 # Jupyter refuses root unless told otherwise, and in a container there is often no other user.
@@ -36,6 +37,10 @@ lint: $(VENV)/.dev-installed widgets/node_modules/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	cd widgets && npm run check
+
+# The other tracers are installed at their first use, each in $(VENV)/peers.
+bench: $(VENV)/.lab-installed
+	@$(BIN)/python -m tests.benchmarks $(BENCH_FLAGS)
 
 widgets: widgets/node_modules/.installed
 	cd widgets && npm run build

@@ -1,0 +1,131 @@
+"""What a long trace costs to hold, browse, save and compare, and how that grows."""
+
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import tracemodel
+from tests.benchmarks import frontend
+from tests.benchmarks.meters import cost_of, resting_bytes
+from tests.benchmarks.processes import Missing, isolated
+from tests.benchmarks.tables import duration, field, judged, multiple, notes, size, table
+from tests.benchmarks.workloads import tiny_batch, tiny_blocks
+
+BYTES_PER_CALL = 600
+_MOST_BLOCKS = 333
+_NOISE = 1.2
+_ROWS = {
+    "record": ("Running and recording", duration, None),
+    "bytes_per_call": ("Resident memory per call", size, BYTES_PER_CALL),
+    "screen": ("First screen, from the cell's end", duration, 1),
+    "first_screen": ("The same with its one-time imports", duration, 1),
+    "state": ("Widget state", size, 200_000),
+    "expand": ("Expand and unfold", duration, 0.2),
+    "filter_tree": ("Filter the tree", duration, 0.2),
+    "filter_table": ("Filter all tensors", duration, 0.2),
+    "sort": ("Sort all tensors by `std`", duration, 0.2),
+    "sort_text": ("Sort all tensors by `path`", duration, 0.2),
+    "step": ("Change step", duration, 0.2),
+    "dataframe": ("`to_dataframe()`", duration, 3),
+    "dataframe_bytes": ("`to_dataframe()`, peak memory", size, None),
+    "save": ("`save`", duration, 5),
+    "save_bytes": ("`save`, peak memory", size, None),
+    "load": ("`load`, to the verdict", duration, 5),
+    "load_bytes": ("`load`, peak memory", size, None),
+    "compare": ("`compare` with the saved trace", duration, None),
+    "compare_bytes": ("`compare`, peak memory", size, None),
+}
+
+
+class Loop(nn.Module):
+    """Makes about `calls` calls, by running its blocks again and again."""
+
+    def __init__(self, calls: int) -> None:
+        super().__init__()
+        self.length = max((calls - 1) // 3, 1)
+        self.blocks = nn.ModuleList(tiny_blocks(min(self.length, _MOST_BLOCKS)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        blocks = list(self.blocks)
+        for position in range(self.length):
+            hidden = blocks[position % len(blocks)](hidden)
+        return hidden
+
+
+def report(flags: Namespace) -> Iterator[str]:
+    counts = (1_000, 10_000) if flags.quick else (100_000, 1_000_000)
+    results = {
+        f"{calls:,} calls": isolated(f"{calls:,} calls", measure, calls, flags.calls_per_step)
+        for calls in counts
+    }
+    yield (
+        f'Traces of tiny modules with `keep="none"`, in steps of up to {flags.calls_per_step:,} '
+        "calls. Each figure is one first attempt, in the kernel; the browser is not included. "
+        f"Growth is of the total: 10 is linear, and the target allows {_NOISE - 1:.0%} for noise."
+    )
+    yield table(["", *results, "Growth"], (_row(name, *results.values()) for name in _ROWS))
+    yield from notes(results)
+
+
+@torch.no_grad()
+def measure(calls: int, calls_per_step: int) -> dict[str, float]:
+    torch.manual_seed(0)
+    frontend.start_shell()
+    imports = frontend.import_seconds()
+    # Imports and caches would otherwise pass for costs of the smaller trace, and hide growth.
+    _figures(Loop(16), steps=2)
+    calls_per_step = min(calls_per_step, calls // 2)
+    figures = _figures(Loop(calls_per_step), steps=calls // calls_per_step)
+    return figures | {"first_screen": figures["screen"] + imports}
+
+
+def _figures(model: nn.Module, steps: int) -> dict[str, float]:
+    before, started = resting_bytes(), time.perf_counter()
+    with tracemodel.trace(keep="none") as trace:
+        for _ in range(steps):
+            model(tiny_batch())
+        ended = time.perf_counter()
+    finished = time.perf_counter()
+    held = resting_bytes() - before
+    screen, _ = cost_of(lambda: frontend.show(trace))
+    return {
+        "record": ended - started,
+        "bytes_per_call": held / len(trace.calls),
+        "screen": finished - ended + screen,
+        "state": frontend.state_bytes(trace.widget()),
+        **frontend.gestures(trace.widget(), steps - 1),
+        **_whole_trace_costs(trace, Path(tempfile.mkdtemp(), "trace")),
+    }
+
+
+def _whole_trace_costs(trace: tracemodel.Trace, folder: Path) -> dict[str, float]:
+    figures, loaded = {}, []
+
+    def load() -> str:
+        loaded.append(tracemodel.load(folder))
+        return loaded[0].verdict
+
+    tasks: dict[str, Callable[[], object]] = {
+        "dataframe": trace.to_dataframe,
+        "save": lambda: trace.save(folder),
+        "load": load,
+        "compare": lambda: tracemodel.compare(loaded[0], trace).assert_close(),
+    }
+    for name, task in tasks.items():
+        figures[name], figures[f"{name}_bytes"] = cost_of(task)
+    return figures
+
+
+def _row(name: str, *results: dict[str, float] | Missing) -> list[str]:
+    title, unit, target = _ROWS[name]
+    small, large = (field(result, name) for result in results)
+    growth = ""
+    if not isinstance(small, Missing) and not isinstance(large, Missing) and small > 0:
+        ratio = large / small * (10 if name == "bytes_per_call" else 1)
+        growth = judged(ratio, multiple, 10 * _NOISE)
+    return [title, judged(small, unit), judged(large, unit, target), growth]
