@@ -143,6 +143,12 @@ def test_a_lone_dump_file_nests_modules_by_their_paths(dump):
     assert outline(run) == [("block", "Block", None), ("block.fc", "Linear", 0)]
 
 
+@pytest.mark.parametrize("name", ["stack", "construct"])
+def test_a_renamed_file_is_known_by_its_content(dump, name):
+    run = tracemodel.load((dump / f"{name}.json").rename(dump / "OLD.JSON"))
+    assert sorted(call.path for call in run.calls) == ["block", "block.fc"]
+
+
 def test_megatron_parents_and_modules_that_were_not_dumped(tmp_path):
     operator = "Torch.cos.0.forward"
     construct = {operator: [FC, 0], FC: [BLOCK, 0], BLOCK: ["Optimizer", 0]}
@@ -201,6 +207,17 @@ def test_a_nan_born_in_backward_is_blamed_on_the_innermost_entry(tmp_path, arriv
     assert run["block.fc"].parameters["bias"].grad.shape == (2,)
 
 
+@pytest.mark.parametrize(("incoming", "place"), [(tensor(), "of block, at its"), (NAN, "the loss")])
+def test_without_operators_a_parent_is_blamed_for_what_its_child_received(
+    tmp_path, incoming, place
+):
+    data = {name: forward(tensor(), tensor()) for name in (FC, BLOCK)}
+    data["Module.block.fc.Linear.backward.0"] = backward(NAN, NAN)
+    data["Module.block.Block.backward.0"] = backward(incoming, NAN)
+    [finding] = tracemodel.load(write(tmp_path, data)).findings
+    assert place in finding.message
+
+
 def test_a_dump_of_the_backward_pass_alone(tmp_path):
     run = tracemodel.load(write(tmp_path, {"Torch.sqrt.0.backward": backward(tensor(), NAN)}))
     assert causes(run) == [("nonfinite_grad", "", "sqrt")]
@@ -236,6 +253,13 @@ def test_saving_the_files_again_changes_nothing(dump, how):
 def test_a_damaged_file_is_named_with_the_cause(dump, name, document, cause):
     with pytest.raises(TraceFormatError, match=f"{name}.json is damaged.*{cause}"):
         tracemodel.load(write(dump, **{name: document}))
+
+
+def test_sorting_the_keys_gets_a_notice(dump):
+    file = dump / "dump.json"
+    assert tracemodel.load(dump).notices == []
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    assert "loses the order of the calls" in tracemodel.load(dump).notices[0]
 
 
 def test_a_tensor_file_is_never_unpickled_freely(dump):

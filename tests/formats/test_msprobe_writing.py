@@ -127,6 +127,14 @@ def test_plain_arguments_are_written_with_their_types(tmp_path):
     ]
 
 
+def test_a_keyword_tensor_has_the_file_name_by_which_msprobe_pairs_it(tmp_path):
+    with tracemodel.trace() as run:
+        nn.ReLU()(input=torch.ones(2))
+    run.save(tmp_path, format="msprobe")
+    names = sorted(file.name for file in tmp_path.rglob("*.pt"))
+    assert names == [f"Module.ReLU.forward.0.{end}.pt" for end in ("kwargs.input", "output.0")]
+
+
 def test_each_step_counts_from_zero_and_a_later_save_replaces_them_all(tmp_path):
     teacher, student, x = models.mlp(), models.mlp(), torch.randn(2, 8)
     with tracemodel.trace() as run:

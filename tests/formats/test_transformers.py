@@ -181,6 +181,7 @@ def test_a_damaged_file_is_named_with_the_cause(saved, content, cause):
     ("change", "cause"),
     [
         ({"shape": "torch.Size([-1])"}, "not the shape"),
+        ({"shape": None}, "shape should be a string"),
         ({"dtype": 3}, "dtype should be a string"),
         ({"mean": "high"}, "mean should read"),
         ({"value": "../secret.safetensors"}, "outside"),

@@ -75,14 +75,14 @@ class LogBuilder:
     def add_value(self, dumped: Dumped) -> int:
         """Only what may hold NaN or Inf is read now: findings need its counts and its identity."""
         if is_proven_finite(dumped.summary):
-            return self._append(dumped, 0, dumped.summary)
+            return self._append(dumped, dumped.summary)
         fingerprint, summary = self._examine(dumped)
         if dumped.read is not None and not fingerprint:
-            return self._append(dumped, 0, summary)
+            return self._append(dumped, summary)
         # Sharing a row is how the log says that a NaN was passed on rather than made anew.
         key = dumped.signature, fingerprint or (dumped.checksum, repr(summary))
         if key not in self._shared:
-            self._shared[key] = self._append(dumped, fingerprint, summary)
+            self._shared[key] = self._append(dumped, summary)
         return self._shared[key]
 
     def _entries(self, call: int, role: Role, prefix: str, items: dict[str, Any]) -> Entries:
@@ -111,9 +111,9 @@ class LogBuilder:
             return 0, dumped.summary
         return _fingerprint(tensor), measure(tensor)
 
-    def _append(self, dumped: Dumped, fingerprint: int, summary: Summary) -> int:
+    def _append(self, dumped: Dumped, summary: Summary) -> int:
         signature = self.log.signatures.add(dumped.signature)
-        value = self.log.values.append(signature, fingerprint, NONE, *summary)
+        value = self.log.values.append(signature, 0, NONE, *summary)
         if dumped.read is not None:
             self.log.store.link([value], _as_parts(dumped.read), dumped.size)
         return value

@@ -59,7 +59,7 @@ def opens_with(file: Path, pattern: str) -> bool:
     with file.open("rb") as stream:
         start = stream.read(4096)
     text = start.decode(json.detect_encoding(start), errors="ignore")
-    return re.match(r"\s*\{\s*" + pattern, text, re.DOTALL) is not None
+    return re.match(rf"\s*\{{\s*(?:{pattern})", text, re.DOTALL) is not None
 
 
 class LazyLogs(Mapping[int, Log]):

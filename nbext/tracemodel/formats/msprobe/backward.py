@@ -10,6 +10,8 @@ from tracemodel.formats.foreign.dumped import Dumped
 from tracemodel.formats.msprobe.names import Name
 from tracemodel.log.rows import NONE, BackwardFault, Role
 
+_OWN_CODE = "its own code"
+
 
 class BackwardReader:
     """Takes the entries in the order of the dump, once every forward call is in the log."""
@@ -75,9 +77,15 @@ class BackwardReader:
         self._ends_spoiled = made != NONE
         if received != NONE and not self._faults:
             self._add_fault(call, "an operator", received, outside=True)
+        elif received == NONE and self._holds_unplaced_fault(call):
+            self._add_fault(call, _OWN_CODE, self._faults.pop().value, outside=False)
         elif received == NONE and made != NONE and call not in self._explained:
-            node = "its own code" if name.is_module else str(name)
-            self._add_fault(call, node, made, outside=False)
+            self._add_fault(call, _OWN_CODE if name.is_module else str(name), made, outside=False)
+
+    def _holds_unplaced_fault(self, call: int) -> bool:
+        """A child's entry comes before its parent's, which may show where the child's NaN began."""
+        last = self._faults[-1] if self._faults else None
+        return last is not None and last.outside and call in self._log.ancestors_of(last.call)
 
     def _add_fault(self, call: int, node: str, value: int, *, outside: bool) -> None:
         position = len(self._log.slots)

@@ -41,7 +41,7 @@ class _StepReader:
         files = dump.files
         self._builder = builder
         self._dump = dump
-        self._entries = _read_entries(files["dump"]) if "dump" in files else {}
+        self._entries = _read_entries(files["dump"], builder.log) if "dump" in files else {}
         self._construct = nesting.read_construct(files["construct"]) if "construct" in files else {}
         self._stacks = read_stacks(files["stack"]) if "stack" in files else Stacks({}, False)
         role = "dump" if self._entries else "construct" if self._construct else "stack"
@@ -138,8 +138,14 @@ class _StepReader:
             raise Damage(f"in {text}, {damage}") from None
 
 
-def _read_entries(file: Path) -> dict[str, dict[str, Any]]:
+def _read_entries(file: Path, log: Log) -> dict[str, dict[str, Any]]:
     document = read_document(file)
+    keys = [key for key in document if key in ("task", "level", "data")]
+    if "data" in keys[:-1]:
+        log.notify(
+            f"The keys of {file.name} were reordered, which loses the order of the calls. "
+            "Findings and comparisons may name the wrong call: use the file that msprobe wrote."
+        )
     with blaming(file):
         data = expect(document.get("data"), dict, "data")
         return {text: expect(entry, dict, text) for text, entry in data.items()}

@@ -90,7 +90,7 @@ class _StepWriter:
         args, kwargs = contents.inputs_of(self._log, call)
         entry = {
             "input_args": describe(args, f"{name}.input"),
-            "input_kwargs": describe(kwargs, f"{name}.input"),
+            "input_kwargs": describe(kwargs, f"{name}.kwargs"),
         }
         if (outputs := _outputs(self._log, call)) is not None:
             entry["output"] = describe(outputs, f"{name}.output")

@@ -38,14 +38,18 @@ def parse(item: Any, find_file: FileFinder) -> Any:
 
 
 def is_tensor(item: dict[str, Any]) -> bool:
+    """Also for an entry with a damaged shape, which must not pass for a dict of the user's."""
     # A `torch.Size` that is an argument is written as a list, so this text is no user's.
-    shape = item.get("shape")
-    return isinstance(shape, str) and shape.startswith("torch.Size(")
+    if str(item.get("shape")).lstrip().startswith("torch.Size("):
+        return True
+    signs = (str(item.get(key)) for key in ("value", "mean"))
+    is_printed = any(sign.startswith(("tensor(", "['tensor(", "./")) for sign in signs)
+    return is_printed and str(item.get("dtype")).startswith("torch.")
 
 
 def _tensor(entry: dict[str, Any], find_file: FileFinder) -> Dumped:
     dtype = expect(entry.get("dtype"), str, "a tensor's dtype")
-    signature = signature_from(_shape(entry["shape"]), dtype)
+    signature = signature_from(_shape(expect(entry.get("shape"), str, "a tensor's shape")), dtype)
     cells = {name: _statistic(entry[name], name) for name in STATISTICS if name in entry}
     plain = {name: cell for name, cell in cells.items() if cell is not None}
     dumped = Dumped(signature, statistics.summary_from(plain, signature.dtype))
