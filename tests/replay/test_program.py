@@ -110,6 +110,13 @@ def test_a_data_dependent_branch_follows_the_recorded_path_and_says_so(test, rec
         assert same(program(x=-x), -x * 2)
 
 
+def test_a_length_that_depends_on_values_says_so_too():
+    model = models.Apply(lambda x: x / len(x[x > 0]))
+    program = first_call(model, torch.tensor([1.0, -1])).program()
+    with pytest.warns(UserWarning, match="follows the path for 1, but this run has 2"):
+        program(x=torch.ones(2))
+
+
 def test_overrides_that_a_program_cannot_take():
     x = torch.randn(3, 8)
     program = first_call(nn.MultiheadAttention(8, 2), x, x, x).program()

@@ -12,6 +12,7 @@ import tracemodel
 from tests import models
 from tests.replay.oracle import CASES, case, generate, hooked, same
 from tracemodel import ReplayError
+from tracemodel.capture import on_device
 
 
 def traced(model, *args, **options):
@@ -402,3 +403,27 @@ def test_a_loaded_trace_needs_a_module(tmp_path):
         loaded[call.path, 1].replay(module=layer)
     with pytest.raises(ReplayError, match="draws random numbers"):
         loaded[call.path, 2].replay(module=layer)
+
+
+def test_refuses_state_that_outgrew_its_snapshots():
+    model = Accumulator(1)
+    with tracemodel.trace(keep="inputs") as run:
+        outputs = [model(torch.ones(1))]
+        model.history += list(torch.ones(600, 1))
+        model(torch.ones(1))
+    assert same(run.calls[0].replay(), outputs[0])
+    with pytest.raises(ReplayError, match="state history cannot be restored"):
+        run.calls[1].replay()
+
+
+def test_with_the_cpu_standing_in_for_an_accelerator(monkeypatch):
+    monkeypatch.setattr(on_device, "is_remote", lambda tensor: tensor.is_cpu)
+    model, counter = models.llama(1), Accumulator(4)
+    with hooked(model) as expected, tracemodel.trace(keep="inputs") as run:
+        outputs = [counter(torch.randn(4)) for _ in range(3)]
+        generate(model, steps=12)
+    assert same([call.replay() for call in run.calls[:3]], outputs)
+    call = run["model.layers.0", 11]
+    assert same([call.replay(), call.output.materialize()], [expected[call.path][11]] * 2)
+    cache_bytes = 2 * 17 * 16 * 4
+    assert run._log.store.memory_bytes < 2 * cache_bytes

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -51,12 +52,12 @@ def freeze(item: object, replace: Callable[[Tensor], object], limit: float) -> F
 class _Bounded:
     def __init__(self, limit: float) -> None:
         self.chunks: list[bytes] = []
-        self._room = limit
+        self.room = limit
 
     def write(self, data: Any) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else data
-        self._room -= len(view)
-        if self._room < 0:
+        self.room -= len(view)
+        if self.room < 0:
             raise TooLarge
         self.chunks.append(bytes(view))
 
@@ -65,6 +66,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: _Bounded, replace: Callable[[Tensor], object]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.parts: list[object] = []
+        self._file = file
         self._replace = replace
         self._numbers: dict[int, tuple[int, object]] = {}
 
@@ -84,6 +86,9 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, torch.Generator):
             # Its own way makes a tensor, which would be taken for one of the user's.
             return _generator, (item.device, item.get_state().numpy())
+        if isinstance(item, np.ndarray) and item.nbytes > self._file.room:
+            # A memory-mapped file would be read whole before its first byte is written.
+            raise TooLarge
         return NotImplemented
 
 

@@ -133,6 +133,11 @@ class _Builder:
         elif node.target.overloadpacket.__name__ in _READS_VALUES:  # type: ignore[union-attr]
             self._add_branch(node, result)
 
+    def add_length(self, result: object) -> None:
+        """Python may read a length that depends on values, and it is then fixed in the graph."""
+        for tensor in list(tensors_in({"": result}).values())[:1]:
+            self._add_branch(self._node(torch.numel, (self._lowered(tensor),)), tensor.numel())
+
     def add_export(self, tensor: Tensor) -> None:
         """The call turns this tensor into Python or NumPy numbers."""
         self._place = self._running_line()
@@ -276,6 +281,8 @@ class _Operators(TorchDispatchMode):
                 )
                 raise
             self._builder.add_result(node, result)
+            if _has_data_dependent_shape(func, args):
+                self._builder.add_length(result)
         return result
 
 
@@ -314,6 +321,12 @@ def snapshot_of(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
             return {**tensors, **copy.deepcopy(plain)}
         except RuntimeError as error:
             raise ReplayError(f"A tensor cannot be copied for the program: {error}") from error
+
+
+def _has_data_dependent_shape(func: Any, args: tuple[Any, ...]) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        return any(one is not None and one.dtype is torch.bool for one in args[1])
+    return torch.Tag.dynamic_output_shape in func.tags
 
 
 def _storage_of(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, torch_private
+from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.capture.surroundings import attributes_of
 from tracemodel.replay.modes import random_state, set_random_state
@@ -57,23 +57,28 @@ def tensors_in(roots: Mapping[str, object]) -> dict[str, Tensor]:
 def fingerprint_of(tensor: Tensor) -> int:
     """As the log's, but with a short cut for the usual tensor."""
     with torch_private.without_function_modes():
-        if elements.is_ordinary(tensor) and elements.is_in_host_order(tensor):
+        if _is_on_host(tensor):
             return elements.fingerprint_bytes(elements.memory_of(tensor))
     return elements.fingerprint_of(tensor)
 
 
 def stamp_of(tensor: Tensor) -> Stamp:
     """Cheap, and differs after nearly any edit: a count of writes and a hash of both ends."""
-    if not (elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)):
+    if not _is_on_host(tensor):
         return version_of(tensor), id(tensor)
     memory = elements.memory_of(tensor)
-    ends = bytes(memory[:_SAMPLE]) + bytes(memory[-_SAMPLE:])
+    ends = memory if len(memory) <= 2 * _SAMPLE else bytes(memory[:_SAMPLE]) + memory[-_SAMPLE:]
     return version_of(tensor), elements.fingerprint_bytes(ends)
 
 
 @contextmanager
-def preserved(*subjects: object, weights: bool = False, random: bool = True) -> Iterator[None]:
-    """Put back the random state and all that `subjects` hold; parameters only if `weights`."""
+def preserved(
+    *subjects: object, weights: Container[int] = (), random: bool = True
+) -> Iterator[None]:
+    """Put back the random state and all that `subjects` hold; of parameters, the `weights`.
+
+    Copying every parameter would double the model, so `weights` has the `id` of those at risk.
+    """
     with ExitStack() as undo:
         if random:
             undo.callback(set_random_state, random_state())
@@ -93,6 +98,11 @@ def preserved(*subjects: object, weights: bool = False, random: bool = True) -> 
         yield
 
 
+def _is_on_host(tensor: Tensor) -> bool:
+    is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
+    return is_simple and not on_device.is_remote(tensor)
+
+
 def _parts_of(item: Any) -> list[tuple[str, object]]:
     kind = type(item)
     if issubclass(kind, Tensor | type | ModuleType):
@@ -109,12 +119,16 @@ def _parts_of(item: Any) -> list[tuple[str, object]]:
     return [*(pair for table in tables for pair in table(item)), ("", attributes)]
 
 
-def _preserve_tensor(tensor: Tensor, undo: ExitStack, weights: bool) -> None:
+def _preserve_tensor(tensor: Tensor, undo: ExitStack, weights: Container[int]) -> None:
     is_weight = isinstance(tensor, nn.Parameter)
     if is_weight and tensor.is_leaf:
         undo.callback(setattr, tensor, "grad", tensor.grad)
         tensor.grad = None
-    if (weights or not is_weight) and elements.is_ordinary(tensor) and not tensor.is_meta:
+    if (
+        (id(tensor) in weights or not is_weight)
+        and elements.is_ordinary(tensor)
+        and not tensor.is_meta
+    ):
         undo.callback(_rewrite, tensor, tensor.clone())
 
 

@@ -197,6 +197,7 @@ class SnapshotListener:
             history.note(tensors) if history else None,
             len(log.calls) - (call.row != NONE),
         )
+        tensors.settle()
         snapshot.size = self._share_random_state(snapshot) + _size_of(snapshot, before)
         is_training = snapshot.state is not None and any(snapshot.state.training.values())
         return self._add(snapshot), is_training

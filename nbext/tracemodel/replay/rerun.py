@@ -23,6 +23,7 @@ from tracemodel.replay.audience import ignore_backward, private_stage, stage
 from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.preserving import fingerprint_of, preserved, tensors_in
 from tracemodel.replay.recording import Recording, Snapshot
+from tracemodel.replay.state import edited_weights
 from tracemodel.replay.tensors import TensorRevival
 
 Name = tuple[str, str]
@@ -39,8 +40,7 @@ def restored(recording: Recording, row: int, *, everything: bool = False) -> Ite
     snapshot, flags = recording.snapshot_of(row), _training_flags(recording, row)
     history, revival = snapshot.history, TensorRevival(recording.log)
     involved = [history and history.module, *(module for module, _ in flags)]
-    writes_weights = history is not None and (history.weights_changed or not history.is_complete)
-    with private_stage(), preserved(*involved, weights=writes_weights):
+    with private_stage(), preserved(*involved, weights=_weights_at_risk(snapshot)):
         arguments = _thawed_arguments(snapshot, revival)
         for module, is_training in flags:
             module.training = is_training
@@ -161,6 +161,15 @@ class Follower:
 
     def watch_backward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return ignore_backward()
+
+
+def _weights_at_risk(snapshot: Snapshot) -> set[int]:
+    """A call that writes to a parameter did so in the trace too, which left it changed."""
+    if snapshot.state is None:
+        return set()
+    edited = edited_weights(snapshot.subject, snapshot.state)
+    weights = snapshot.subject.named_parameters(remove_duplicate=False)
+    return {id(weight) for name, weight in weights if name in edited}
 
 
 def _training_flags(recording: Recording, row: int) -> list[tuple[nn.Module, bool]]:

@@ -6,24 +6,27 @@ weights, the user's to edit, and a replay gets it as it is now.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracemodel.capture import elements, torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.log.errors import ReplayError, TensorUnavailable
-from tracemodel.replay.freezing import Frozen, freeze
+from tracemodel.replay.freezing import Frozen, TooLarge, freeze
 from tracemodel.replay.preserving import Stamp, stamp_of
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping
 from tracemodel.replay.torch_private import buffer_table, version_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_LARGEST_ATTRIBUTE = 1 << 15
+_LARGEST_OBJECT = 1 << 16
+_MOST_TENSORS = 512
 _ALWAYS_READ = 1 << 16
 """Up to this many bytes, a tensor is read at every step even if it counted no write."""
 
@@ -32,9 +35,9 @@ Key = tuple[str, str]
 
 
 class Uncopied(NamedTuple):
-    """A tensor too large to copy on the chance that it will change, like a quantized weight."""
+    """What is too large to copy on the chance that it will change, or cannot be copied at all."""
 
-    stamp: Stamp
+    stamp: Stamp | None = None
 
 
 class State(NamedTuple):
@@ -67,11 +70,14 @@ class History:
     """Bytes of large tensors that may still be copied before they are seen to change."""
     latest: State | None = None
     changed: set[Key] = field(default_factory=set)
-    weights_changed: bool = False
     is_complete: bool = False
     _versions: list[tuple[int, int | None]] = field(default_factory=list)
+    _identities: list[int] = field(default_factory=list)
+    _scalars: dict[Key, object] = field(default_factory=dict)
+    _objects: list[tuple[int, str]] = field(default_factory=list)
     _large: dict[int, tuple[Stamp, object]] = field(default_factory=dict)
     _uncopyable: set[Key] = field(default_factory=set)
+    _lazy: set[Key] = field(default_factory=set)
 
     @property
     def module(self) -> nn.Module:
@@ -80,7 +86,6 @@ class History:
 
     def complete(self, tensors: TensorKeeping) -> None:
         """Look at the module once more, to learn what its last call changed."""
-        self._versions = []
         if self.reference() is not None:
             self.note(tensors)
         self.is_complete = True
@@ -100,7 +105,9 @@ class History:
         return state
 
     def restore(self, state: State, revive: Callable[[Any], Any], *, everything: bool) -> None:
-        """Call this within `preserved`. With `everything`, also undo edits of buffers."""
+        """Call this within `preserved`. `everything` is for a run whose result will be verified:
+        it also undoes edits of buffers, and does without what was not kept.
+        """
         if Tensor in state.kinds:
             raise ReplayError(
                 "The call ran with plain tensors in place of the module's parameters, as under "
@@ -112,15 +119,14 @@ class History:
         if everything or not self.is_complete:
             keys |= {key for key, one in state.held.items() if isinstance(one, KeptTensor)}
         thawed: dict[int, object] = {}
-        for key in keys:
-            if key[0] in parts and key not in self._uncopyable:
-                try:
+        for key in keys - self._lazy:
+            try:
+                if key[0] in parts:
                     _put_back(parts[key[0]], key, state, partial(_thaw, thawed, revive))
-                except TensorUnavailable as reason:
-                    if key in self.changed:
-                        raise ReplayError(
-                            f"The state {joined(*key)} cannot be restored. {reason}"
-                        ) from None
+            except TensorUnavailable as reason:
+                if key in self.changed and not everything:
+                    message = f"The state {joined(*key)} cannot be restored. {reason}"
+                    raise ReplayError(message) from None
 
     def _weights(
         self, parts: list[tuple[str, nn.Module]]
@@ -139,33 +145,55 @@ class History:
         return stamps, frozenset(type(weight) for _, _, weight in named)
 
     def _held(self, parts: list[tuple[str, nn.Module]], tensors: TensorKeeping) -> dict[Key, Any]:
-        held: dict[Key, Any] = {}
-        frozen: dict[int, object] = {}
+        self._sort_attributes(parts)
+        items = [((parts[n][0], name), vars(parts[n][1])[name]) for n, name in self._objects]
         for path, part in parts:
-            attributes = vars(part)
-            items = [(name, attributes[name]) for name in attributes.keys() - _OF_EVERY_MODULE]
-            for name, item in (*items, *torch_private.own_buffers(part)):
-                key, kind = (path, name), type(item)
-                if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, item))):
-                    held[key] = item
-                elif key not in self._uncopyable:
-                    if id(item) not in frozen:
-                        frozen[id(item)] = self._freeze(key, item, tensors)
-                    held[key] = frozen[id(item)]
-            if getattr(type(part), "cls_to_become", None) is not None:
-                # A lazy module's first call builds it, and that is not to be undone.
-                self._uncopyable.update(key for key in held if key[0] == path)
+            items += [((path, name), one) for name, one in torch_private.own_buffers(part)]
+        held, frozen = dict(self._scalars), dict[int, object]()
+        for key, item in items:
+            if id(item) not in frozen:
+                frozen[id(item)] = self._freeze(key, item, tensors)
+            held[key] = frozen[id(item)]
+        tensors.settle()
         return held
 
+    def _sort_attributes(self, parts: list[tuple[str, nn.Module]]) -> None:
+        """Tell scalars from objects, unless every attribute is the very one that it was."""
+        identities = list(
+            map(id, itertools.chain.from_iterable(vars(one).values() for _, one in parts))
+        )
+        if identities == self._identities:
+            return
+        self._identities, self._scalars, self._objects = identities, {}, []
+        for position, (path, part) in enumerate(parts):
+            attributes = vars(part)
+            names = attributes.keys() - _OF_EVERY_MODULE
+            if isinstance(part, LazyModuleMixin):
+                # Its first call builds it, and that is not to be undone.
+                self._lazy.update((path, name) for name in (*names, *buffer_table(part)))
+            for name in names:
+                kind = type(item := attributes[name])
+                if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, item))):
+                    self._scalars[path, name] = item
+                else:
+                    self._objects.append((position, name))
+
     def _freeze(self, key: Key, item: object, tensors: TensorKeeping) -> object:
-        keep = partial(self._keep, key, tensors)
-        try:
-            if type(item) is Tensor:
-                return keep(item)
-            return freeze(item, keep, _LARGEST_ATTRIBUTE)
-        except Exception:
-            self._uncopyable.add(key)
+        count = itertools.count()
+
+        def keep(tensor: Tensor) -> object:
+            if next(count) > _MOST_TENSORS:
+                raise TooLarge
+            return self._keep(key, tensors, tensor)
+
+        if item is None or key in self._lazy:
             return None
+        if key not in self._uncopyable:
+            try:
+                return keep(item) if type(item) is Tensor else freeze(item, keep, _LARGEST_OBJECT)
+            except Exception:
+                self._uncopyable.add(key)
+        return Uncopied()
 
     def _keep(self, key: Key, tensors: TensorKeeping, tensor: Tensor) -> object:
         if isinstance(tensor, nn.Parameter):
@@ -183,13 +211,13 @@ class History:
 
     def _compared(self, state: State, before: State) -> State:
         now, then = state.held, before.held
-        differing = now.keys() ^ then.keys()
-        differing.update(key for key in now.keys() & then.keys() if now[key] != then[key])
-        self.changed |= differing
-        self.weights_changed |= state.weights != before.weights
+        differs = now != then
+        if differs:
+            self.changed |= now.keys() ^ then.keys()
+            self.changed.update(key for key in now.keys() & then.keys() if now[key] != then[key])
         return state._replace(
             training=before.training if state.training == before.training else state.training,
-            held=now if differing else then,
+            held=now if differs else then,
         )
 
     def _drifted(self, state: State, parts: Mapping[str, nn.Module]) -> set[Key]:
@@ -251,7 +279,8 @@ def _put_back(module: nn.Module, key: Key, state: State, thaw: Callable[[Any], A
 
 def _thaw(thawed: dict[int, object], revive: Callable[[Any], Any], item: object) -> object:
     if isinstance(item, Uncopied):
-        raise TensorUnavailable("It was too large to keep. Trace again with a larger memory.")
+        advice = " Trace again with a larger memory." if item.stamp else ""
+        raise TensorUnavailable(f"It was too large to keep, or could not be copied.{advice}")
     if isinstance(item, _Weight):
         return item.parameter
     if not isinstance(item, Frozen):

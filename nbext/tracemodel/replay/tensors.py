@@ -10,11 +10,12 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, torch_private
+from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE
 from tracemodel.replay.preserving import fingerprint_of
 
 _ALIGNMENT = 64
@@ -43,15 +44,25 @@ class KeptTensor:
     shape: tuple[int, ...] | None
     dtype: torch.dtype
     device: torch.device
-    fingerprint: int
-    piece: Piece = field(compare=False)
-    first: int = field(compare=False)
-    """The value of the first piece, which is the first to be evicted."""
     requires_grad: bool = field(compare=False)
     layout: tuple[Memory, int, tuple[int, ...]] | None = field(compare=False)
     """The storage, the offset in bytes and the strides of a dense tensor."""
     kind: type = field(compare=False)
     """`NoneType` for a tensor within a transform of `torch.func`."""
+    fingerprint: int = 0
+    piece: Piece = field(compare=False, default=Piece(NONE))
+    first: int = field(compare=False, default=NONE)
+    """The value of the first piece, which is the first to be evicted."""
+
+
+class _Growth(NamedTuple):
+    """A tensor that is longer than an earlier one along one axis, and may begin with it."""
+
+    kept: KeptTensor
+    tensor: Tensor
+    earlier: KeptTensor
+    axis: int
+    length: int
 
 
 class TensorKeeping:
@@ -65,43 +76,67 @@ class TensorKeeping:
         self._place = place
         self._kept: dict[int, tuple[KeptTensor, Tensor]] = {}
         self._memories: dict[int, Memory] = {}
+        self._growing: list[_Growth] = []
+        self._unsettled: list[KeptTensor] = []
 
     def keep(self, tensor: Tensor, earlier: object = None) -> KeptTensor | Tensor:
         """If `tensor` only extends `earlier`, as a KV cache does, just the new part is copied."""
         if isinstance(tensor, nn.Parameter):
             return tensor
         if id(tensor) not in self._kept:
-            self._kept[id(tensor)] = self._describe(tensor, earlier), tensor
+            kept = self._describe(tensor)
+            self._kept[id(tensor)] = kept, tensor
+            if growth := self._growth(kept, tensor, earlier):
+                self._growing.append(growth)
+            else:
+                self._read(kept, tensor)
         return self._kept[id(tensor)][0]
 
-    def _describe(self, tensor: Tensor, earlier: object) -> KeptTensor:
-        is_dense, value = elements.is_ordinary(tensor), self.recorded.get(id(tensor))
-        grown = None
-        if value is None and is_dense and isinstance(earlier, KeptTensor):
-            grown = self._grown(tensor, earlier)
-        if grown is None:
-            value = self._values.read(tensor, self._place) if value is None else value
-            grown = self._log.values[value].fingerprint, Piece(value), value
+    def settle(self) -> None:
+        """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
+        growing, self._growing = self._growing, []
+        if growing:
+            with torch_private.hidden():
+                for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
+                    self._read_growth(growth, start, whole)
+        unsettled, self._unsettled = self._unsettled, []
+        if not all(self._log.values[kept.first].fingerprint for kept in unsettled):
+            self._values.flush()
+        for kept in unsettled:
+            kept.fingerprint = self._log.values[kept.first].fingerprint
+
+    def _describe(self, tensor: Tensor) -> KeptTensor:
+        is_dense = elements.is_ordinary(tensor)
         shape, layout = (tuple(tensor.shape), self._layout(tensor)) if is_dense else (None, None)
         kind = type(None) if torch_private.is_transformed(tensor) else type(tensor)
-        return KeptTensor(
-            shape, tensor.dtype, tensor.device, *grown, tensor.requires_grad, layout, kind
-        )
+        return KeptTensor(shape, tensor.dtype, tensor.device, tensor.requires_grad, layout, kind)
 
-    def _grown(self, tensor: Tensor, earlier: KeptTensor) -> tuple[int, Piece, int] | None:
-        old, new = earlier.shape, tensor.shape
-        if old is None or len(old) != len(new) or earlier.dtype != tensor.dtype:
+    def _read(self, kept: KeptTensor, tensor: Tensor) -> None:
+        value = self.recorded.get(id(tensor))
+        kept.first = self._values.read(tensor, self._place) if value is None else value
+        kept.piece = Piece(kept.first)
+        self._unsettled.append(kept)
+
+    def _growth(self, kept: KeptTensor, tensor: Tensor, earlier: object) -> _Growth | None:
+        if not isinstance(earlier, KeptTensor) or id(tensor) in self.recorded:
+            return None
+        old, new = earlier.shape, kept.shape
+        if not (old and new and len(old) == len(new) and earlier.dtype == kept.dtype):
             return None
         axes = [axis for axis in range(len(new)) if old[axis] != new[axis]]
-        if len(axes) != 1 or earlier.first not in self._log.store:
+        if len(axes) != 1 or 0 in old or earlier.first not in self._log.store:
             return None
-        axis, length = axes[0], old[axes[0]]
-        if not 0 < length < new[axis] or _start_hash(tensor, axis, length) != earlier.fingerprint:
-            return None
-        with torch_private.hidden():
-            rest = tensor.narrow(axis, length, new[axis] - length).contiguous()
-        piece = Piece(self._values.read(rest, self._place), earlier.piece, axis)
-        return _start_hash(tensor, axis, new[axis]), piece, earlier.first
+        axis = axes[0]
+        return _Growth(kept, tensor, earlier, axis, old[axis]) if old[axis] < new[axis] else None
+
+    def _read_growth(self, growth: _Growth, start: int, whole: int) -> None:
+        kept, tensor, earlier, axis, length = growth
+        if start != earlier.fingerprint:
+            self._read(kept, tensor)
+            return
+        rest = tensor.narrow(axis, length, tensor.shape[axis] - length).contiguous()
+        kept.piece = Piece(self._values.read(rest, self._place), earlier.piece, axis)
+        kept.fingerprint, kept.first = whole, earlier.first
 
     def _layout(self, tensor: Tensor) -> tuple[Memory, int, tuple[int, ...]]:
         offset = int(tensor.storage_offset()) * tensor.itemsize
@@ -165,7 +200,7 @@ def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     )
     fill(blank, values)
     # An expanded tensor has no room for values that vary along its repeated axes.
-    fits = fingerprint_of(blank) == fingerprint_of(values)
+    fits = all(model.stride()) or fingerprint_of(blank.cpu()) == fingerprint_of(values.cpu())
     return blank if fits else values.to(model.device, copy=True)
 
 
@@ -178,7 +213,7 @@ def fill(blank: Tensor, values: Tensor) -> Tensor:
 
 def with_grad(tensor: Tensor) -> Tensor:
     """The same memory, requiring grad and yet no leaf, so that it can be written to in place."""
-    result: Tensor = _Attach.apply(torch.zeros((), requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
+    result: Tensor = _Attach.apply(torch.zeros((), device="cpu", requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
     return result
 
 
@@ -192,15 +227,25 @@ class _Attach(torch.autograd.Function):
         return None, None
 
 
+def _hashes(growing: list[_Growth]) -> list[tuple[int, int]]:
+    """The fingerprints of each tensor's start and of all of it."""
+    if not all(on_device.can_measure(one.tensor) for one in growing):
+        return [
+            (_start_hash(one.tensor, one.axis, one.length), fingerprint_of(one.tensor))
+            for one in growing
+        ]
+    starts = [one.tensor.narrow(one.axis, 0, one.length) for one in growing]
+    results = map(on_device.fingerprint, (*starts, *(one.tensor for one in growing)))
+    hashes = [on_device.as_unsigned(one) for [one] in on_device.fetch(list(results))]
+    return list(zip(hashes[: len(starts)], hashes[len(starts) :], strict=True))
+
+
 def _start_hash(tensor: Tensor, axis: int, length: int) -> int:
-    """The fingerprint of the first `length` positions along `axis`, without a copy if possible."""
     runs = math.prod(tensor.shape[:axis])
-    if not (0 < runs <= _MOST_RUNS and tensor.numel() and elements.is_in_host_order(tensor)):
-        return elements.fingerprint_of(tensor.detach().narrow(axis, 0, length))
-    memory = elements.memory_of(tensor)
-    if length == tensor.shape[axis]:
-        return elements.fingerprint_bytes(memory)
-    digest, step = xxhash.xxh3_64(), len(memory) // runs
+    if runs > _MOST_RUNS or not elements.is_in_host_order(tensor):
+        return elements.fingerprint_of(tensor.narrow(axis, 0, length))
+    memory, digest = elements.memory_of(tensor), xxhash.xxh3_64()
+    step = len(memory) // runs
     used = step // tensor.shape[axis] * length
     for start in range(0, len(memory), step):
         digest.update(memory[start : start + used])
