@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from tracemodel._ranks import RankedTrace
 from tracemodel._trace import Trace
 from tracemodel.capture.threads import unobserved
 from tracemodel.formats import native, saving
@@ -21,13 +22,13 @@ class TraceNotFoundError(FileNotFoundError, TraceFormatError):
 def load(path: str | os.PathLike[str]) -> Trace:
     """Open a saved trace, or a dump of the transformers debugger or of msprobe.
 
-    Tensors are read only when asked for, and no code from the files is run.
+    Ranks and tensors are read only when asked for, and no code from the files is run.
     Raises `TraceFormatError`, which names the file and the cause.
     """
     place = saving.as_path(path)
     try:
         with unobserved():
-            return Trace(_only_log(_read(place), place))
+            return _as_trace(_read(place), place)
     except TraceFormatError:
         raise
     except OSError as error:
@@ -47,13 +48,13 @@ def _read(place: Path) -> Mapping[int, Log]:
     )
 
 
-def _only_log(logs: Mapping[int, Log], place: Path) -> Log:
-    if len(logs) != 1:
-        raise TraceFormatError(
-            f"{place} holds {len(logs)} ranks. "
-            f"Open one rank's folder, such as rank{min(logs, default=0)}."
-        )
+def _as_trace(logs: Mapping[int, Log], place: Path) -> Trace:
+    if not logs:
+        raise TraceFormatError(f"{place} holds no rank.")
+    saved = logs if isinstance(logs, native.Ranks) else None
+    if len(logs) > 1 or (saved and saved.world_size > 1 and saved.problems):
+        return RankedTrace(logs)
     log = logs[min(logs)]
-    for notice in logs.notices() if isinstance(logs, native.Ranks) else ():
+    for notice in saved.notices() if saved else ():
         log.notify(notice)
-    return log
+    return Trace(log)

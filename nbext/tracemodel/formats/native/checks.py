@@ -78,6 +78,12 @@ def integer(lowest: int = 0, highest: int = LARGEST_INTEGER) -> Check:
     return check
 
 
+def seconds(found: Any) -> float:
+    if type(found) not in (int, float) or not 0 <= found <= LARGEST_INTEGER:
+        raise expected("a time in seconds", found)
+    return float(found)
+
+
 def one_of(*choices: str) -> Check:
     def check(found: Any) -> Any:
         if found not in choices:
@@ -89,6 +95,12 @@ def one_of(*choices: str) -> Check:
 
 def nullable(inner: Check) -> Check:
     return lambda found: None if found is None else inner(found)
+
+
+def optional(document: Any, **fields: Check) -> dict[str, Any]:
+    """Those of the fields that are there, and not null."""
+    present = (name for name in fields if _object(document).get(name) is not None)
+    return {name: _at(name, fields[name], document[name]) for name in present}
 
 
 def array(item: Check) -> Check:

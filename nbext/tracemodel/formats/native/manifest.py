@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from tracemodel.formats.native import checks, files
 from tracemodel.formats.native.checks import Invalid, array, blaming, integer, record, text
 from tracemodel.formats.native.files import Entry
-from tracemodel.formats.native.runs import Run
+from tracemodel.formats.native.runs import Run, Span
 
 VERSION = 1
 MOST_RANKS = 1 << 20
+_SPAN = checks.pair(checks.seconds, checks.seconds)
 
 
 class Manifest(NamedTuple):
@@ -26,6 +27,9 @@ class Manifest(NamedTuple):
     tables_checksum: str
     tensors: tuple[Entry, ...]
     tensor_bytes: int
+    span: Span | None = None
+    digest: object = None
+    """Any JSON. It lets a reader tell what this rank found without opening it."""
 
     def file_names(self) -> set[str]:
         return {self.details, self.tables.name, *(entry.name for entry in self.tensors)}
@@ -35,8 +39,8 @@ def encode(manifest: Manifest) -> bytes:
     document = {
         "format": "tracemodel",
         "version": VERSION,
-        **manifest._asdict(),
-        "run": manifest.run._asdict(),
+        **_present(manifest),
+        "run": _present(manifest.run),
         "tables": manifest.tables._asdict(),
         "tensors": [entry._asdict() for entry in manifest.tensors],
     }
@@ -57,9 +61,7 @@ def decode(document: Any) -> Manifest:
         rank=integer(0, MOST_RANKS - 1),
         world_size=integer(1, MOST_RANKS),
         saved=integer(),
-        run=record(
-            Run, group=text, launch=text, started=integer(), seen=integer(), number=integer()
-        ),
+        run=_run,
         details=_file_name,
         tables=entry,
         tables_checksum=text,
@@ -68,7 +70,7 @@ def decode(document: Any) -> Manifest:
     )(document)
     if manifest.rank >= manifest.world_size:
         raise Invalid(f"a world of size {manifest.world_size} has no rank {manifest.rank}")
-    return manifest
+    return manifest._replace(**checks.optional(document, span=_SPAN, digest=lambda found: found))
 
 
 def read(folder: Path) -> Manifest:
@@ -77,6 +79,16 @@ def read(folder: Path) -> Manifest:
         if not file.is_symlink() and not file.exists():
             raise Invalid("it is missing, so the save did not finish")
         return decode(files.read_json(file, files.LARGEST_MANIFEST))
+
+
+def _present(fields: Manifest | Run) -> dict[str, Any]:
+    return {name: field for name, field in fields._asdict().items() if field is not None}
+
+
+def _run(found: Any) -> Run:
+    counts = dict.fromkeys(("started", "seen", "number"), integer())
+    run: Run = record(Run, group=text, launch=text, **counts)(found)
+    return run._replace(**checks.optional(found, span=_SPAN, previous=_SPAN, joint=checks.boolean))
 
 
 def _file_name(found: Any) -> str:

@@ -47,11 +47,19 @@ class Ranks(Mapping[int, Log]):
         return len(self._found)
 
     def notices(self) -> list[str]:
-        """`problems` as sentences, one for all the ranks that have the same."""
-        ranks = defaultdict(list)
-        for rank, problem in sorted(self.problems.items()):
-            ranks[problem].append(rank)
-        return [f"{_naming(ranks[problem])} left out: {problem}" for problem in ranks]
+        return notices_of(self.problems)
+
+    def digest(self, rank: int) -> object:
+        """What `write` was given, unchecked."""
+        return self._found[rank][1].digest
+
+
+def notices_of(problems: Mapping[int, str]) -> list[str]:
+    """One sentence for all the ranks that have the same problem."""
+    ranks = defaultdict(list)
+    for rank, problem in sorted(problems.items()):
+        ranks[problem].append(rank)
+    return [f"{_naming(ranks[problem])} left out: {problem}" for problem in ranks]
 
 
 def recognizes(path: Path) -> bool:
@@ -123,8 +131,8 @@ def _latest_run(manifests: dict[int, Manifest]) -> dict[int, Manifest]:
         for rank, one in manifests.items()
         if one.world_size == last.world_size and (one is last or one.run.shares_job(last.run))
     }
-    number = max(one.run.number for one in job.values())
-    return {rank: one for rank, one in job.items() if one.run.number == number}
+    latest = runs.latest([one.run for one in job.values()])
+    return {rank: one for rank, one in job.items() if one.run.shares_trace(latest)}
 
 
 def _check_files(folder: Path, found: Manifest) -> None:
@@ -137,6 +145,7 @@ def _check_files(folder: Path, found: Manifest) -> None:
 
 def _read_log(folder: Path, found: Manifest) -> Log:
     log = Log(found.rank, found.world_size)
+    log.span = found.span
     details_file, tables_file = folder / found.details, folder / found.tables.name
     with blaming(details_file):
         document = files.read_json(details_file, details.LARGEST_FILE)

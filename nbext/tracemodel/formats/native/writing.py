@@ -22,7 +22,7 @@ from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.log import Log
 
 
-def write(log: Log, folder: Path) -> None:
+def write(log: Log, folder: Path, digest: object = None) -> None:
     """Write `log` to `folder/rank{N}`, in place of what that rank saved there before."""
     root = files.real(folder)
     run = runs.run_of(log, root)
@@ -32,7 +32,7 @@ def write(log: Log, folder: Path) -> None:
         if not _came_from(log, own):
             _sweep(own)
         try:
-            _replace(log, run, own)
+            _replace(log, run, own, digest)
         except checks.Invalid as error:
             raise TraceFormatError(f"The trace cannot be saved: {error}.") from None
         except TensorUnavailable as error:
@@ -45,11 +45,11 @@ def write(log: Log, folder: Path) -> None:
         folders.remove_ranks_from(root, log.world_size)
 
 
-def _replace(log: Log, run: runs.Run, folder: Path) -> None:
+def _replace(log: Log, run: runs.Run, folder: Path, digest: object) -> None:
     stem = folder / f"tracemodel-{secrets.token_hex(8)}"
     try:
         written, kept = _write_data(log, run, stem)
-        encoded = manifest.encode(written)
+        encoded = manifest.encode(written._replace(digest=digest))
         checks.within_limit(len(encoded), files.LARGEST_MANIFEST, "bytes in its manifest")
         manifest.decode(checks.parse(encoded))
         staged = files.write_durably(Path(f"{stem}-manifest.json"), [encoded])
@@ -84,6 +84,7 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
         tables_checksum=f"{files.checksum(chunks):016x}",
         tensors=tuple(entries),
         tensor_bytes=log.store.memory_bytes + log.store.file_bytes,
+        span=log.span,
     )
     return written, columns["kept"]
 

@@ -1,0 +1,194 @@
+"""Tells the faults that began on a rank from those that other ranks sent to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from tracemodel.analysis.findings import MOST_FINDINGS, Cause
+from tracemodel.analysis.ranks.digest import Digest, Evidence, Fault
+from tracemodel.analysis.wording import count
+from tracemodel.log.log import Log
+from tracemodel.log.rows import NONE, Role
+
+_MOST_LISTED = 8
+_MOST_SEARCHED = 2
+"""How many earlier faults are searched for a tensor's content. Each search opens two ranks."""
+
+
+@dataclass
+class Culprit:
+    """One fault, and the ranks that had it in the same place at the same moment."""
+
+    fault: Fault
+    """As the first of them saw it."""
+    ranks: list[int]
+    calls: dict[int, int] = field(default_factory=dict)
+    """By rank."""
+    reached: set[int] = field(default_factory=set)
+
+
+class Blame:
+    def __init__(
+        self, digests: Mapping[int, Digest], absent: Sequence[int], log_of: Callable[[int], Log]
+    ) -> None:
+        """`log_of` is asked only for ranks with a fault that the digests leave in doubt."""
+        self._digests, self._absent, self._log_of = digests, absent, log_of
+        self.culprits: list[Culprit] = []
+        """In the order they happened."""
+        for suspect in self._suspects():
+            if len(self.culprits) < MOST_FINDINGS and not self._is_echo(suspect):
+                self.culprits.append(suspect)
+
+    def cause(self, culprit: Culprit, rank: int) -> Cause:
+        """With the call on `rank`, which is one of the culprit's."""
+        lines = [f"On {self._naming(culprit.ranks)}, {culprit.fault.message}"]
+        if len(culprit.ranks) > 1:
+            lines.append(f"These details are from rank {culprit.ranks[0]}.")
+        if reached := sorted(culprit.reached.difference(culprit.ranks)):
+            lines.append(f"It then spreads to {rank_names(reached)}.")
+        return culprit.fault.cause("\n".join(lines))._replace(call=culprit.calls[rank])
+
+    def verdict(self) -> str:
+        if self.culprits:
+            first = self.culprits[0]
+            sentence = self.cause(first, first.ranks[0]).message.partition("\n")[0]
+            return sentence + self._suspicion() * _is_lost_contact(first.fault)
+        if ranks := self._ended():
+            sentence = f"On {self._naming(ranks)}: {self._digests[ranks[0]].verdict}"
+            return sentence + self._suspicion() * self._digests[ranks[0]].lost_contact
+        return self._quiet_verdict()
+
+    def first_rank(self) -> int:
+        """The rank that the verdict is about."""
+        return (self.culprits[0].ranks if self.culprits else self._ended() or [*self._digests])[0]
+
+    def _suspects(self) -> list[Culprit]:
+        groups: dict[tuple[object, ...], Culprit] = {}
+        for rank, digest in self._digests.items():
+            for fault in digest.faults:
+                key = fault.kind, fault.place, fault.is_exposed, fault.moment[:3]
+                group = groups.setdefault(key, Culprit(fault, []))
+                if rank not in group.calls:
+                    group.ranks.append(rank)
+                    group.calls[rank] = fault.call
+        return sorted(groups.values(), key=lambda group: group.fault.moment)
+
+    def _is_echo(self, suspect: Culprit) -> bool:
+        if suspect.fault.kind == "exception":
+            return suspect.fault.is_exposed and self._has_crash()
+        earlier = [
+            one
+            for one in self.culprits
+            if one.fault.kind != "exception" and one.fault.moment < suspect.fault.moment
+        ]
+        sender = next(self._senders(suspect, earlier), None)
+        if sender is not None:
+            sender.reached.update(suspect.ranks)
+        return sender is not None
+
+    def _senders(self, suspect: Culprit, earlier: list[Culprit]) -> Iterator[Culprit]:
+        fault = suspect.fault
+        reads_bad_shard = self._reads_bad_shard(fault)
+        for one in earlier:
+            is_elsewhere = one.ranks != suspect.ranks
+            # Gradients are summed over the ranks, so one bad step spoils everyone's weights.
+            is_learned = one.fault.passes < fault.passes and reads_bad_shard
+            is_learned |= one.fault.passes < fault.passes and fault.evidence == Evidence.WEIGHT
+            is_gathered = reads_bad_shard and fault.evidence != Evidence.OWN
+            if is_learned or is_gathered or (fault.is_exposed and is_elsewhere):
+                yield one
+        if fault.slot != NONE and fault.evidence == Evidence.NONE:
+            others = (one for one in earlier if suspect.ranks[0] not in one.ranks)
+            for one in islice(others, _MOST_SEARCHED):
+                if one.fault.passes == fault.passes and self._shares_tensor(one, suspect):
+                    yield one
+
+    def _reads_bad_shard(self, fault: Fault) -> bool:
+        owners = (
+            path.rpartition(".")[0] for one in self._digests.values() for path in one.bad_shards
+        )
+        return fault.slot != NONE and fault.path in owners
+
+    def _shares_tensor(self, sender: Culprit, receiver: Culprit) -> bool:
+        ours, theirs = self._log_of(sender.ranks[0]), self._log_of(receiver.ranks[0])
+        return _was_exchanged(ours, sender.fault, theirs, receiver.fault)
+
+    def _has_crash(self) -> bool:
+        return any(
+            digest.failed
+            or any(one.kind == "exception" and not one.is_exposed for one in digest.faults)
+            for digest in self._digests.values()
+        )
+
+    def _ended(self) -> list[int]:
+        """The ranks that ended as the first did that failed, or else that lost contact."""
+        digests = self._digests
+        ranks = [rank for rank, digest in digests.items() if digest.failed]
+        ranks = ranks or [rank for rank, digest in digests.items() if digest.lost_contact]
+        return [rank for rank in ranks if digests[rank].verdict == digests[ranks[0]].verdict]
+
+    def _suspicion(self) -> str:
+        if not self._absent:
+            return ""
+        return f" The cause may lie with {rank_names(self._absent)}, of which there is no trace."
+
+    def _quiet_verdict(self) -> str:
+        digests = self._digests.values()
+        if not (calls := sum(digest.calls for digest in digests)):
+            return next(iter(digests)).verdict
+        # What one rank adds to "No problem found in 5 calls" holds for the whole.
+        remarks = (one.verdict.partition(count(one.calls, "call"))[2] for one in digests)
+        remark = max(remarks, key=len).rstrip(".")
+        lacking = f"; there is no trace of {rank_names(self._absent)}" if self._absent else ""
+        ranks = count(len(digests), "rank")
+        return f"No problem found in {count(calls, 'call')} on {ranks}{remark}{lacking}."
+
+    def _naming(self, ranks: list[int]) -> str:
+        is_all = len(ranks) == len(self._digests) > 1 and not self._absent
+        return "every rank" if is_all else rank_names(ranks)
+
+
+def rank_names(ranks: Collection[int]) -> str:
+    """`rank 1`, `ranks 0, 2`."""
+    more = f" and {len(ranks) - _MOST_LISTED:,} more" if len(ranks) > _MOST_LISTED else ""
+    listed = ", ".join(map(str, islice(ranks, _MOST_LISTED)))
+    return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+
+
+def _is_lost_contact(fault: Fault) -> bool:
+    return fault.kind == "exception" and fault.is_exposed
+
+
+def _was_exchanged(sender: Log, sent: Fault, receiver: Log, received: Fault) -> bool:
+    """A collective that was not recorded leaves the same bits on both ranks."""
+    site = receiver.site_of(received.call)
+    is_plain = site.qualified_name.startswith("torch.nn.modules.") and not site.has_submodules
+    if site.kind == "op" or (is_plain and site.type != "SyncBatchNorm") or sent.slot == NONE:
+        return False
+    row = receiver.values[receiver.slots[received.slot].value]
+    if not row.fingerprint or row.fingerprint not in _fingerprints(sender)[sent.slot :]:
+        return False
+    # Tensors of nothing but NaN are equal by chance too.
+    return not np.isnan(row.min) or _share_one_model(sender, sent, receiver)
+
+
+def _share_one_model(sender: Log, sent: Fault, receiver: Log) -> bool:
+    """Whether both were given the same data, and are not replicas that did the same with it."""
+    root = [sent.call, *sender.ancestors_of(sent.call)][-1]
+    inputs, known = sender.slots_of(root, Role.INPUT), _fingerprints(receiver)
+    is_known = np.isin(_fingerprints(sender)[: sent.slot], known)
+    if not inputs or inputs[0] > sent.slot:
+        return False
+    is_output = sender.slots.column("role")[inputs[0] : sent.slot] == Role.OUTPUT
+    outputs = is_known[inputs[0] :][is_output]
+    return bool(is_known[inputs[0] : inputs[0] + 1].all() and not (len(outputs) and outputs.all()))
+
+
+def _fingerprints(log: Log) -> np.ndarray:
+    """By slot."""
+    fingerprints: np.ndarray = log.values.column("fingerprint")[log.slots.column("value")]
+    return fingerprints
