@@ -127,6 +127,18 @@ FAULTS = {
     "bad weight of a child that is never called": Fault(
         lambda: edited(nn.TransformerEncoderLayer(8, 2, 16), "self_attn.out_proj", spoil),
         forward(X), "nonfinite", "self_attn", "out_proj.weight", "multi_head_attention_forward"),
+    "negative overflow that a ReLU hides": Fault(
+        lambda: edited(models.mlp(), "0", lambda m: m.weight.fill_(-6e4)).half(),
+        forward(X.half() + 9), "nonfinite", "0", "-Inf first appears", "F.linear("),
+    "weight of -inf": Fault(
+        lambda: edited(models.mlp(), "0", lambda m: m.bias[0].fill_(-math.inf)), forward(X),
+        "nonfinite", "0", "bad weight: 0.bias", "F.linear("),
+    "negative overflow in the user's code": Fault(
+        lambda: nn.Sequential(Apply(lambda x: x * -6e4), nn.Tanh()), forward(X.half() + 1),
+        "nonfinite", "0", "-Inf first appears", "x * -6e4"),
+    "log of a one-hot, which looks like a mask": Fault(
+        lambda: around(lambda x: torch.eye(8).log()), forward(X),
+        "nonfinite", "1", "-Inf first appears", "eye(8).log()"),
     "log of a negative": Fault(
         lambda: around(lambda x: torch.log(x)), forward(X),
         "nonfinite", "1", "NaN first appears", "torch.log(x)"),
@@ -173,6 +185,9 @@ FAULTS = {
     "wrong channels": Fault(
         lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(5, 4, 3)), forward(images()),
         "exception", "1", "input is cpu f32[2, 4, 30, 30] but weight is", "F.conv2d("),
+    "one of several tensors does not fit": Fault(
+        lambda: around(lambda x: torch.cat([x, x[:, :3], x[:1]], 1)), forward(X),
+        "exception", "1", "Sizes of tensors must match", "torch.cat("),
     "index out of range": Fault(
         models.Tagger, forward(torch.tensor([[4, 123]])), "exception", "embed",
         "index 123 but weight is cpu f32[100, 16]", "F.embedding("),
@@ -237,6 +252,19 @@ class MaskedLogits(nn.Module):
         return self.normalize(logits.masked_fill(x > 0.9, -torch.inf))
 
 
+class BufferMask(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 3)
+        self.register_buffer("allowed", torch.tensor([0, -math.inf, 0]))
+
+    def forward(self, x):
+        return super().forward(x) + self.allowed
+
+
+def fill_a_table(model):
+    torch.full((3, 2, 2), math.nan)[0] = model(X)
+
+
 def entropy(model):
     probabilities = model(X).exp()
     (probabilities * probabilities.log()).nan_to_num().sum()
@@ -256,6 +284,8 @@ HEALTHY = {
     "gru": (lambda: nn.GRU(8, 8), forward(X)),
     "torch's transformer": (lambda: nn.Transformer(8, 2, 1, 1, 16), causal),
     "additive mask": (Attention, forward(X, torch.tensor([[0, -math.inf], [0, 0]]))),
+    "mask in a buffer": (BufferMask, forward(X)),
+    "NaN as a placeholder": (models.mlp, fill_a_table),
     "masked logits": (MaskedLogits, entropy),
     "NaN that is dropped": (lambda: around(lambda x: x.log().nan_to_num()), forward(X)),
     "masked minimum": (
@@ -272,7 +302,7 @@ HEALTHY = {
 @pytest.mark.parametrize("ops", [False, True])
 def test_healthy_model(build, work, ops):
     model = build()
-    with tracemodel.trace(ops=ops, stop_on_nan=work is not entropy) as run:
+    with tracemodel.trace(ops=ops, stop_on_nan=True) as run:
         work(model)
     assert (run.findings, run.notices) == ([], [])
     assert run.verdict.startswith("No problem found")
@@ -315,6 +345,38 @@ def test_weights_spoiled_by_a_fault_are_no_second_finding(layer, ops):
             optimizer.step()
         model.eval()(X)
     assert [(one.call.path, one.call.step) for one in run.findings] == [("1", 0)]
+
+
+@pytest.mark.parametrize("ops", [False, True])
+def test_one_bad_sample_is_one_finding(ops):
+    model, samples = models.mlp(), torch.stack([X, X, X.log()])
+    with tracemodel.trace(ops=ops) as run:
+        for step in range(3):
+            functional.mse_loss(model(samples[step]), X[:, :2]).backward()
+    assert len(run.findings) == 1
+    assert "already in the input of model at step 2" in run.verdict
+
+
+def test_a_forward_fault_does_not_hide_another_models_backward_fault():
+    first, second = Apply(torch.log), around(lambda x: (x * 0).sqrt())
+    with tracemodel.trace() as run:
+        first(X)
+        backward(X)(second)
+    assert [one.kind for one in run.findings] == ["nonfinite", "nonfinite_grad"]
+
+
+def test_nan_that_leaves_through_an_attribute():
+    stash = []
+    model = nn.Sequential(
+        Apply(lambda x: (stash.append(x.sqrt().mean()), x)[1]), Apply(lambda x: x + stash.pop())
+    )
+    run = traced(model, forward(X), ops=True)
+    assert [(one.call.path, one.call.type) for one in run.findings] == [("0", "sqrt")]
+
+
+def test_the_tensor_that_does_not_fit_is_named():
+    fault = FAULTS["one of several tensors does not fit"]
+    assert "but tensors.2 is cpu f32[1, 8]" in traced(fault.build(), fault.work, ops=True).verdict
 
 
 def test_nan_in_the_loss():

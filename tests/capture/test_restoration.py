@@ -1,6 +1,7 @@
 """Tracing leaves nothing behind, and its own faults stay its own."""
 
 import copy
+import inspect
 import io
 import random
 import subprocess
@@ -22,6 +23,9 @@ from tracemodel.capture.threads import this_thread, unobserved
 X = torch.linspace(-1, 1, 16).reshape(2, 8)
 
 
+ENDINGS = ("__exit__", "stop")
+
+
 def state_of(model):
     return (
         [(dict(vars(type(part))), set(vars(part))) for part in model.modules()],
@@ -33,6 +37,7 @@ def state_of(model):
         len(module_hooks._global_parameter_registration_hooks),
         torch._C._len_torch_function_stack(),
         torch._C._is_torch_function_all_disabled(),
+        repr(torch._C._dispatch_tls_local_exclude_set()),
         torch._dynamo.eval_frame._stance.stance,
         (torch.is_grad_enabled(), this_thread.running),
     )
@@ -70,8 +75,9 @@ def test_an_interrupt_at_any_line_of_ours_leaves_nothing():
         def on_line(frame, event, argument):
             nonlocal seen
             # Real interrupts arrive when a function is entered, not between any two lines.
-            if event == "call" and "tracemodel" in frame.f_globals.get("__name__", ""):
-                seen += frame.f_code.co_name not in ("__exit__", "stop")
+            home = frame.f_globals.get("__name__", "")
+            if event == "call" and home.startswith(("tracemodel", "torch.autograd.grad_mode")):
+                seen += home != "tracemodel._tracing" or frame.f_code.co_name not in ENDINGS
                 if seen == limit:
                     raise KeyboardInterrupt
 
@@ -140,6 +146,17 @@ def test_the_users_modes_see_the_same_operators(ops):
     with tracemodel.trace(ops=ops, params=True) as run:
         assert observed() == expected
     assert run.notices == []
+
+
+def test_forward_looks_the_same_from_outside():
+    def view():
+        forward = model.forward
+        return inspect.getfullargspec(forward), inspect.signature(forward), forward.__code__
+
+    model = models.Tagger()
+    expected = view()
+    with tracemodel.trace():
+        assert view() == expected
 
 
 def test_our_own_calls_are_never_recorded():

@@ -69,7 +69,7 @@ def test_hidden_work_escapes_modes_autocast_and_autograd():
     matrix = torch.ones(2, 2, requires_grad=True)
     with torch.autocast("cpu"), torch.device("meta"), Refusing():
         assert torch_private.is_any_autocast_enabled()
-        with torch_private.hidden():
+        with torch_private.without_function_modes(), torch_private.out_of_sight():
             product = matrix @ torch.ones(2, 2)
     assert (product.dtype, product.is_cpu, product.requires_grad) == (torch.float32, True, False)
 
@@ -89,7 +89,7 @@ def test_transformed_tensors():
     batch, found = torch.arange(6.0).reshape(2, 3), []
 
     def look(column):
-        with torch_private.hidden():
+        with torch_private.out_of_sight():
             found.append(
                 (torch_private.is_transformed(column), torch_private.untransformed(column))
             )

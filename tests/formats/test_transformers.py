@@ -95,7 +95,7 @@ def test_their_dump_has_findings(tmp_path, use_repr):
     model = models.llama(layers=2)
     model.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
     run = tracemodel.load(their_dump(tmp_path, model, models.tokens(), use_repr=use_repr))
-    call = run.findings[0].call
+    [call] = [finding.call for finding in run.findings]
     assert (call.path, call.output.nan) == ("model.layers.0.mlp.up_proj", 6)
     assert call.output.min < 0 < call.output.max
 

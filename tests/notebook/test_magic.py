@@ -366,3 +366,8 @@ def test_a_long_cell_shows_progress_that_then_goes_away(kernel):
     kernel.client.execute_interactive(cell, output_hook=collect, stop_on_error=False)
     assert re.match(r"Tracing: 16 calls · step 1 · .*B kept", messages[0][1]["text/plain"])
     assert messages[-1] == ("update_display_data", {})
+
+
+def test_the_trace_never_replaces_a_model(kernel):
+    kernel.run("%%tracemodel model\nmodel(x)", error="UsageError")
+    assert kernel.value("len(model)") == 7

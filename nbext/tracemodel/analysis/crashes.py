@@ -17,6 +17,7 @@ _MOST_LISTED = 8
 _ABOUT_DEVICE = re.compile(r"device|\bmeta\b|cuda.*Tensor", re.IGNORECASE)
 _ABOUT_DTYPE = re.compile(r"type|Half|Float|Double|Long", re.IGNORECASE)
 _ABOUT_SHAPE = re.compile(r"shape|size|dim|channels|elements|features|broadcast", re.IGNORECASE)
+_NUMBERED_TENSOR = re.compile(r"(?:tensor number|and .* at entry) (\d+)")
 _ABOUT_INDEX = re.compile(r"index out of range|out of bounds|device-side assert")
 
 
@@ -83,6 +84,13 @@ def _mismatch(log: Log, call: int, failure: Failure, operands: list[_Operand]) -
     """Only a difference of the kind that the exception speaks of is pointed out."""
     if _ABOUT_INDEX.search(failure.message):
         return _index_out_of_range(log, call, operands)
+    if (numbered := _NUMBERED_TENSOR.search(failure.message)) is not None:
+        # `cat` and `stack` say which of their tensors does not fit the first.
+        is_listed = int(numbered[1]) < len(operands) and operands[0].name.endswith(".0")
+        operands = [operands[0], operands[int(numbered[1])]] if is_listed else operands
+        return f"{operands[0]} but {operands[1]}" if len(operands) == 2 else ""
+    if "indices" in failure.message:
+        return ""
     checks: tuple[tuple[re.Pattern[str], Callable[[_Operand, _Operand], bool]], ...] = (
         (_ABOUT_DEVICE, _devices_differ),
         (_ABOUT_DTYPE, _floating_dtypes_differ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -52,11 +53,15 @@ class Watch:
 
 def diagnose(log: Log) -> list[Cause]:
     """In the order they happened, and no more than `MOST_FINDINGS`."""
+    events = sorted(_events(log), key=lambda event: event.position)
+    consequences = _Consequences(log, events)
     causes: list[Cause] = []
     seen: set[tuple[object, ...]] = set()
-    for what in _without_consequences(log, sorted(_events(log), key=lambda event: event.position)):
+    for position, what in events:
         # The same fault in the same place at a later step is no news.
-        if (identity := _identity(log, what)) not in seen and len(causes) < MOST_FINDINGS:
+        if (identity := _identity(log, what)) in seen or len(causes) == MOST_FINDINGS:
+            continue
+        if not consequences.includes(position, what):
             seen.add(identity)
             causes.append(_cause_of(log, what))
     return causes
@@ -90,8 +95,8 @@ def _healthy(log: Log) -> str:
     calls = count(len(log.calls), "call")
     values = log.slots.column("value")[log.slots.column("role") <= Role.OUTPUT]
     counts = np.maximum(log.values.column("nan"), log.values.column("inf"))[values]
-    if len(values) and (counts == NONE).all():
-        return f"No problem found in {calls}, but their values are unknown."
+    if (counts == NONE).all():
+        return f"No problem found in {calls}, but there were no tensor values to check."
     if (counts > 0).any():
         return f"No problem found in {calls}: the non-finite values are masks, or went unused."
     return f"No problem found in {calls}."
@@ -101,7 +106,7 @@ def _events(log: Log) -> Iterator[_Event]:
     tracker = OriginTracker(log)
     tracker.advance()
     stopped = any(failure.type == "NonFiniteError" for failure in log.failures.values())
-    yield from (_Event(origin.slot, origin) for origin in tracker.faults(eager=stopped))
+    yield from (_Event(origin.witness, origin) for origin in tracker.faults(eager=stopped))
     yield from (_Event(one.position - 0.5, one) for one in log.backward_faults if one.call != NONE)
     if log.crashes:
         calls = log.slots.column("call")
@@ -118,25 +123,40 @@ def _end_of(log: Log, owners: np.ndarray, call: int) -> float:
     return (int(later.argmax()) if later.any() else len(owners)) - 0.25
 
 
-def _without_consequences(log: Log, events: list[_Event]) -> Iterator[Origin | BackwardFault | int]:
-    """A forward NaN spoils the gradients, and bad gradients spoil the weights."""
-    spoiled: set[str] = set()
-    bad_steps: set[int] = set()
-    bad_gradients = _models_with_bad_gradients(log) if log.bad_weights else {}
-    for position, what in events:
-        if isinstance(what, Origin):
-            call = non_finite.blamed_call(log, what)
-            model = log.site_of(call).model
-            is_learned = bad_gradients.get(model, position) < position or (
-                model in spoiled and _hit_buffers_only(log, what)
-            )
-            bad_steps.add(log.calls[call].step)
-            spoiled.add(model)
-            if is_learned and non_finite.bad_weights(log, what):
-                continue
-        elif isinstance(what, BackwardFault) and log.calls[what.call].step in bad_steps:
-            continue
-        yield what
+class _Consequences:
+    """A forward NaN spoils gradients and running statistics, and bad gradients spoil weights."""
+
+    def __init__(self, log: Log, events: list[_Event]) -> None:
+        origins = [what for _, what in events if isinstance(what, Origin)]
+        self._log = log
+        self._reached = sorted(slot for origin in origins for slot in origin.trail)
+        self._bad_gradients = _models_with_bad_gradients(log) if log.bad_weights else {}
+        self._spoiled: set[str] = set()
+
+    def includes(self, position: float, what: Origin | BackwardFault | int) -> bool:
+        """Ask in order of time."""
+        if isinstance(what, BackwardFault):
+            return self._follows_forward_fault(what)
+        return isinstance(what, Origin) and self._follows_spoiled_weights(position, what)
+
+    def _follows_forward_fault(self, fault: BackwardFault) -> bool:
+        log, before = self._log, bisect.bisect_left(self._reached, fault.position)
+        root = [fault.call, *log.ancestors_of(fault.call)][-1]
+        return before > 0 and log.slots[self._reached[before - 1]].call >= root
+
+    def _follows_spoiled_weights(self, position: float, origin: Origin) -> bool:
+        log = self._log
+        model = log.site_of(non_finite.blamed_call(log, origin)).model
+        was_spoiled, was_updated = (
+            model in self._spoiled,
+            self._bad_gradients.get(model, position) < position,
+        )
+        self._spoiled.add(model)
+        paths = dict(non_finite.bad_weights(log, origin)) if was_spoiled or was_updated else {}
+        roles = {
+            one.role for one in non_finite.weights_seen_after(log, origin.slot) if one.path in paths
+        }
+        return bool(paths) and (was_updated or roles == {Role.BUFFER})
 
 
 def _models_with_bad_gradients(log: Log) -> dict[str, float]:
@@ -153,15 +173,9 @@ def _models_with_bad_gradients(log: Log) -> dict[str, float]:
     return {log.sites[site].model: slot for slot, site in latest_first}
 
 
-def _hit_buffers_only(log: Log, origin: Origin) -> bool:
-    """Running statistics take in a NaN that passes through, with no backward pass."""
-    paths = {path for path, _ in non_finite.bad_weights(log, origin)}
-    return all(weight.role == Role.BUFFER for weight in log.bad_weights if weight.path in paths)
-
-
 def _identity(log: Log, what: Origin | BackwardFault | int) -> tuple[object, ...]:
     if isinstance(what, Origin):
-        row = log.slots[what.slot]
+        row = log.slots[what.witness]
         maker = NONE if what.maker == NONE else log.calls[what.maker].site
         return "nonfinite", maker, log.calls[row.call].site, row.role
     if isinstance(what, BackwardFault):

@@ -9,6 +9,8 @@ from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Role
 
 _INFINITY = re.compile(r"(?<![\w'])-?inf(?![\w'])")
+_POSITIVE_INFINITY = re.compile(r"(?<![\w'-])inf(?![\w'])")
+_NAN = re.compile(r"(?<![\w'])nan(?![\w'])")
 _PLACING_OPERATORS = re.compile(r"masked_fill_?|(new_)?full(_like)?|fill_|tensor|as_tensor")
 _ROW_NORMALIZERS = re.compile(r"softmax|attention|attn|cross_?entropy|logsumexp", re.IGNORECASE)
 _PLAIN_LAYERS = re.compile(r"torch\.nn\.modules\.(linear|conv|normalization|batchnorm|rnn)\.")
@@ -25,20 +27,38 @@ def is_deliberate(log: Log, slot: int, maker: int) -> bool:
     """Whether the `-inf` first seen at `slot`, and made by the code of `maker`, is meant."""
     if never_masks(log, maker):
         return False
-    return looks_like_mask(log, slot) or _writes_infinity(log, maker)
+    return looks_like_mask(log, slot) or _spells(log, maker, _INFINITY) or _owns_mask(log, maker)
 
 
 def is_deliberate_positive(log: Log, slot: int, maker: int) -> bool:
     """The same for `+inf`, which needs more: code that clamps an overflow names it too."""
-    if maker == NONE:
+    if not _spells(log, maker, _POSITIVE_INFINITY):
         return False
-    if log.site_of(maker).kind == "op":
-        return _writes_infinity(log, maker)
-    return _writes_infinity(log, maker) and not _handles_half_precision(log, slot)
+    return log.site_of(maker).kind == "op" or not _handles_half_precision(log, slot)
+
+
+def is_placeholder(log: Log, maker: int) -> bool:
+    """Whether an operator was told to write NaN, as into a table that is filled in later."""
+    return log.site_of(maker).kind == "op" and _was_given(log, maker, _NAN)
+
+
+def is_half_overflow(log: Log, slot: int, maker: int) -> bool:
+    """Whether `-inf` that enters a module is best explained by the small range of float16.
+
+    Not if a mask is about: its `finfo.min` plus a negative score overflows harmlessly.
+    """
+    row = log.slots[slot]
+    if maker == NONE or log.signature_of(row.value).dtype != "float16":
+        return False
+    values = log.values_of(maker, Role.INPUT)
+    has_mask = any("mask" in name or log.values[one].min <= -65000 for name, one in values.items())
+    return not (has_mask or looks_like_mask(log, slot) or normalizes_rows(log, row.call))
 
 
 def never_masks(log: Log, call: int) -> bool:
-    """Whether it is one of torch's own layers, in which `-inf` can only be an overflow."""
+    """Whether it is, or is an operator of, a layer of torch's that has no use for `-inf`."""
+    if call != NONE and log.site_of(call).kind == "op":
+        call = log.calls[call].parent
     return call != NONE and bool(_PLAIN_LAYERS.match(log.site_of(call).qualified_name))
 
 
@@ -50,15 +70,37 @@ def normalizes_rows(log: Log, call: int) -> bool:
     return bool(_ROW_NORMALIZERS.search(site.type)) and not site.has_submodules
 
 
-def _writes_infinity(log: Log, call: int) -> bool:
+def is_mask_weight(log: Log, value: int) -> bool:
+    row = log.values[value]
+    return row.nan <= 0 and row.inf == row.negative_inf and row.min == row.max == 0
+
+
+def _owns_mask(log: Log, call: int) -> bool:
+    if call == NONE or log.site_of(call).kind == "op":
+        return False
+    # The first look at the weights, which any `-inf` earns, has found the masks among them.
+    path = log.site_of(call).path
+    return any(
+        weight.path.rpartition(".")[0] == path and is_mask_weight(log, weight.value)
+        for weight in log.bad_weights[:1000]
+    )
+
+
+def _spells(log: Log, call: int, infinity: re.Pattern[str]) -> bool:
     if call == NONE:
         return False
-    site, form = log.site_of(call), log.calls[call].input_form
+    site = log.site_of(call)
     if site.kind == "module":
         return site.writes_infinity
-    if form == NONE:
+    if log.calls[call].input_form == NONE:
         return bool(_PLACING_OPERATORS.fullmatch(site.type))
-    return any(_INFINITY.search(text) for text in forms.arguments(log.forms[form]).values())
+    return _was_given(log, call, infinity)
+
+
+def _was_given(log: Log, call: int, constant: re.Pattern[str]) -> bool:
+    form = log.calls[call].input_form
+    arguments = {} if form == NONE else forms.arguments(log.forms[form])
+    return any(map(constant.search, arguments.values()))
 
 
 def _handles_half_precision(log: Log, slot: int) -> bool:

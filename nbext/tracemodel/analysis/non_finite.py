@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 import re
 
@@ -19,18 +20,18 @@ from tracemodel.analysis.wording import (
     tensor_type,
 )
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, BackwardFault, Role
+from tracemodel.log.rows import NONE, BackwardFault, BadWeight, Role
 
 _MOST_OPERANDS = 4
 
 
 def blamed_call(log: Log, origin: Origin) -> int:
-    return log.slots[origin.slot].call if origin.maker == NONE else origin.maker
+    return log.slots[origin.witness].call if origin.maker == NONE else origin.maker
 
 
 def describe(log: Log, origin: Origin) -> str:
     """One sentence, and then lines of detail."""
-    row, call = log.slots[origin.slot], blamed_call(log, origin)
+    row, call = log.slots[origin.witness], blamed_call(log, origin)
     what, name, step = _kind_of(log, row.value), call_name(log, call), at_step(log, call)
     if origin.maker == NONE:
         holder = f"{log.names[row.name]} {_holding(log, row.value)}"
@@ -42,8 +43,14 @@ def describe(log: Log, origin: Origin) -> str:
     before = row.call if row.role == Role.INPUT else NONE
     where = between(log, call, before)
     subject = f"The input of {name_within(log, row.call, call)}" if before != NONE else "The output"
+    sentence = f"{what} first appears in {name}{step}{where and ', '}{where}"
+    if origin.entry != NONE and log.calls[call].parent == NONE and log.site_of(call).kind == "op":
+        # An operator that prepares a step's input still has the number of the step before.
+        entered = log.slots[origin.entry].call
+        sentence = f"{what} is already in the input of {call_name(log, entered)}"
+        sentence += f"{at_step(log, entered)}: it was made by {name}"
     lines = [
-        f"{what} first appears in {name}{step}{where and ', '}{where}{_circumstance(log, origin)}.",
+        f"{sentence}{_circumstance(log, origin)}.",
         f"{subject} {_holding(log, row.value)}.",
         *_operand_lines(log, call, origin.slot),
         *source_line(log, call),
@@ -85,22 +92,24 @@ def bad_weights(log: Log, origin: Origin) -> list[tuple[str, int]]:
     found = {prefix + name: value for name, value in own if is_non_finite(log, value)}
     suspects = [
         weight
-        for weight in log.bad_weights
-        if weight.start <= origin.slot < weight.end
-        and weight.path.startswith(prefix)
-        and log.sites[weight.site].model == site.model
+        for weight in weights_seen_after(log, origin.slot)
+        if weight.path.startswith(prefix) and log.sites[weight.site].model == site.model
     ]
     if suspects:
         called = tuple(path + "." for path in _paths_called_by(log, origin.maker) - {site.path})
         for weight in suspects:
             if not weight.path.startswith(called) and _may_read(log, origin.maker, weight.value):
                 found.setdefault(weight.path, weight.value)
-    # A buffer of `-inf` alone is a mask.
-    return [
-        (path, value)
-        for path, value in found.items()
-        if not (log.values[value].nan <= 0 and log.values[value].min == log.values[value].max == 0)
-    ]
+    return [(path, one) for path, one in found.items() if not intent.is_mask_weight(log, one)]
+
+
+def weights_seen_after(log: Log, slot: int) -> list[BadWeight]:
+    """What the first look at the weights after `slot`, within the same step, found."""
+    weights = log.bad_weights
+    first = bisect.bisect_right(weights, slot, key=lambda weight: weight.end)
+    if first == len(weights) or weights[first].start > slot:
+        return []
+    return weights[first : bisect.bisect_right(weights, weights[first].end, key=lambda w: w.end)]
 
 
 def _paths_called_by(log: Log, call: int) -> set[str]:
@@ -126,18 +135,16 @@ def _holding(log: Log, value: int) -> str:
 
 
 def _circumstance(log: Log, origin: Origin) -> str:
-    if origin.entry != NONE and log.calls[origin.maker].parent == NONE:
-        entry = log.slots[origin.entry]
-        if log.site_of(origin.maker).kind == "op":
-            return f", and is then in the input of {call_name(log, entry.call)}"
+    inputs = log.values_of(origin.maker, Role.INPUT)
     is_masking = origin.masked_input != NONE or log.site_of(origin.maker).writes_infinity
+    is_masking |= any("mask" in name for name in inputs)
     if not is_masking or log.values[log.slots[origin.slot].value].nan <= 0:
         return ""
     if intent.normalizes_rows(log, origin.maker):
         return ": a row that is fully masked with -Inf has no softmax"
-    if log.site_of(origin.maker).kind == "op" or intent.never_masks(log, origin.maker):
-        return ", from the infinity in its input"
-    return "; it uses an infinity as a mask, so a fully masked row may be the cause"
+    if log.site_of(origin.maker).kind == "op":
+        return ", from the infinity in its input" * (origin.masked_input != NONE)
+    return "; it uses a mask, so a fully masked row may be the cause"
 
 
 def _operand_lines(log: Log, call: int, slot: int) -> list[str]:

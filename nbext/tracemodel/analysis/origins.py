@@ -39,6 +39,13 @@ class Origin:
     confirmed: bool = False
     entry: int = NONE
     """The first input of a module that it reached."""
+    trail: list[int] = field(default_factory=list)
+    """Every slot that it reached."""
+
+    @property
+    def witness(self) -> int:
+        """The slot to speak of: data from outside matters where it enters a module."""
+        return self.entry if self.maker == NONE and self.entry != NONE else self.slot
 
 
 class _Taint(NamedTuple):
@@ -66,6 +73,7 @@ class OriginTracker:
         self._position = 0
         self._origins: list[Origin] = []
         self._scopes: dict[int, _Scope] = {}
+        self._anywhere: dict[int, _Taint] = {}
         self._reached: dict[int, tuple[int, Origin]] = {}
         """For each site that a fault has reached: the call, and the fault."""
         self._loose: dict[int, tuple[_Taint, list[int]]] = {}
@@ -76,11 +84,11 @@ class OriginTracker:
             self._follow(slot)
 
     def faults(self, *, eager: bool = False) -> list[Origin]:
-        """With `eager`, also those of operators outside any module that may yet be dropped."""
+        """With `eager`, while the log grows: outside modules, only a scalar is an end result."""
         unused = {
             taint.origin
             for taint, takers in self._loose.values()
-            if self._matters(taint, [] if eager else takers)
+            if self._matters(taint, takers, eager)
         }
         return [origin for origin in self._origins if origin.confirmed or origin in unused]
 
@@ -109,6 +117,8 @@ class OriginTracker:
         is_fatal = is_nan_or_positive_inf(log, value)
         origin = self._explain(slot, maker, content, is_fatal)
         taint = _Taint(slot, origin, is_fatal)
+        self._anywhere[content] = taint
+        origin.trail.append(slot)
         self._admit(receiver, content, taint)
         if is_input:
             self._admit(maker, content, taint)
@@ -120,25 +130,43 @@ class OriginTracker:
             self._loose[content][1].append(call)
 
     def _explain(self, slot: int, maker: int, content: int, is_fatal: bool) -> Origin:
-        scope = self._scopes.get(maker) or _Scope()
+        log, scope = self._log, self._scopes.get(maker) or _Scope()
         if (same := scope.by_content.get(content)) is not None:
             return same.origin
-        fatal = scope.last_fatal
-        if fatal is not None and self._follows_from(fatal.origin, slot, is_fatal):
+        fatal, negative = scope.last_fatal, scope.last_negative
+        if fatal is not None and self._follows_from(fatal.origin, slot, maker, is_fatal):
             return fatal.origin
+        if (smuggled := self._smuggled(maker, content)) is not None:
+            return smuggled
         if not is_fatal:
             return self._explain_negative(slot, maker, scope)
-        if scope.last_suspect is not None and not intent.normalizes_rows(self._log, maker):
+        if scope.last_suspect is not None and not intent.normalizes_rows(log, maker):
             return scope.last_suspect.origin
-        masked = scope.last_negative or fatal
-        return self._carried_over(maker) or self._born(slot, maker, masked)
+        if negative is not None and intent.never_masks(log, maker):
+            # It looked like a mask, but was then used as data.
+            negative.origin.standing = Standing.SUSPECT
+            return negative.origin
+        return self._carried_over(maker) or self._born(slot, maker, negative or fatal)
 
-    def _follows_from(self, origin: Origin, slot: int, is_fatal: bool) -> bool:
+    def _follows_from(self, origin: Origin, slot: int, maker: int, is_fatal: bool) -> bool:
         if not is_fatal:
             return not intent.looks_like_mask(self._log, slot)
-        return (
-            origin.confirmed or origin.standing is not Standing.INTENDED or not self._has_nan(slot)
-        )
+        if origin.confirmed:
+            return True
+        if self._has_nan(slot):
+            return origin.standing is not Standing.INTENDED
+        is_operator = maker != NONE and self._log.site_of(maker).kind == "op"
+        return not (is_operator and intent.is_deliberate_positive(self._log, slot, maker))
+
+    def _smuggled(self, maker: int, content: int) -> Origin | None:
+        """The same tensor from earlier in this step, by way of an attribute or another thread."""
+        taint = self._anywhere.get(content)
+        if taint is None:
+            return None
+        if maker == NONE:
+            return None if taint.origin.confirmed else taint.origin
+        root = [maker, *self._log.ancestors_of(maker)][-1]
+        return taint.origin if self._log.slots[taint.slot].call >= root else None
 
     def _explain_negative(self, slot: int, maker: int, scope: _Scope) -> Origin:
         standing = self._standing_of_negative(slot, maker)
@@ -182,6 +210,9 @@ class OriginTracker:
         scope.by_content[content] = taint
         if taint.is_fatal:
             scope.last_fatal = taint
+            if call != NONE and self._log.calls[call].flags & CallFlag.OUTPUT_UNKNOWN:
+                # What the call held may have left it unseen.
+                self._admit(self._log.calls[call].parent, content, taint)
             return
         scope.last_negative = taint
         if taint.origin.standing is not Standing.INTENDED:
@@ -193,7 +224,8 @@ class OriginTracker:
             origin.entry = slot
         if origin.standing is Standing.SUSPECT:
             is_result = not is_input and row.parent == NONE and origin.maker >= call
-            origin.confirmed |= is_fatal or is_result
+            is_overflow = is_input and intent.is_half_overflow(self._log, slot, origin.maker)
+            origin.confirmed |= is_fatal or is_result or is_overflow
         elif origin.standing is Standing.INTENDED:
             # No layer expects `+inf` in its data, however deliberately it got there.
             origin.confirmed |= (
@@ -204,18 +236,20 @@ class OriginTracker:
         if is_fatal and origin.confirmed:
             self._reached.setdefault(row.site, (call, origin))
 
-    def _matters(self, taint: _Taint, takers: list[int]) -> bool:
+    def _matters(self, taint: _Taint, takers: list[int], eager: bool) -> bool:
         """Outside modules, a NaN matters if it is an end result, such as the loss."""
         log, origin = self._log, taint.origin
         if origin.maker == NONE or origin.standing is Standing.INTENDED:
             return False
-        is_carried_on = any(
+        is_doubtful = eager or not taint.is_fatal or intent.is_placeholder(log, origin.maker)
+        if is_doubtful and not _is_scalar(log, taint.slot):
+            return False
+        return eager or not any(
             "float" in log.signature_of(value).dtype
             for taker in takers
             if not log.site_of(taker).type.endswith("_like")
             for value in log.values_of(taker, Role.OUTPUT).values()
         )
-        return (taint.is_fatal or _is_scalar(log, taint.slot)) and not is_carried_on
 
     def _has_nan(self, slot: int) -> bool:
         return self._log.values[self._log.slots[slot].value].nan > 0

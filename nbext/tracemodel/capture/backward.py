@@ -56,7 +56,7 @@ class BackwardPass:
 
     def run(self, work: Callable[..., object], *args: Any) -> None:
         """Returns nothing, so that as a hook it leaves the gradients as they are."""
-        with torch_private.hidden():
+        with torch_private.without_function_modes(), torch_private.out_of_sight():
             self._guard.run(work, *args)
 
     def include(self, tape: Tape) -> None:

@@ -18,6 +18,27 @@ from tracemodel.capture.threads import this_thread
 RunModule = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
+class _Wrapper:
+    """Records a call of `forward`, and to anyone who inspects it, is `forward`."""
+
+    def __init__(self, function: FunctionType, run: RunModule) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._run = run
+
+    def forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        running = this_thread.running
+        if torch.compiler.is_compiling() or (running and running.subject is module):
+            return self._function(module, *args, **kwargs)
+        return self._run(module, self._function, args, kwargs)
+
+    __call__ = forward
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_function"), name)
+
+
 class _WatchedForward:
     """Stands in for a class's `forward` during a trace.
 
@@ -27,16 +48,7 @@ class _WatchedForward:
 
     def __init__(self, function: FunctionType, run: RunModule) -> None:
         self._function = function
-
-        @functools.wraps(function)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            running = this_thread.running
-            if torch.compiler.is_compiling() or (running and running.subject is module):
-                return function(module, *args, **kwargs)
-            return run(module, function, args, kwargs)
-
-        self._wrapper = forward
+        self._wrapper = _Wrapper(function, run)
 
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
         if module is None:

@@ -111,7 +111,7 @@ def signature_of(tensor: Tensor) -> Signature:
 
 
 def content_of(tensor: Tensor) -> Content:
-    """Take an unwrapped tensor apart, under `torch_private.hidden`."""
+    """Take an unwrapped tensor apart, under `torch_private.out_of_sight`."""
     _check_readable(tensor)
     signature = signature_of(tensor)
     if tensor.is_nested:
@@ -154,7 +154,7 @@ def fingerprint_content(content: Content) -> int:
 
 def fingerprint_of(tensor: Tensor) -> int:
     """What a log's `fingerprint` would be for this tensor; 0 if it cannot be read."""
-    with torch_private.hidden():
+    with torch_private.without_function_modes(), torch_private.out_of_sight():
         try:
             content = content_of(unwrap(tensor))
             if stays_on_device(content):

@@ -144,7 +144,7 @@ def _open_fields(item: Any) -> tuple[str, Items] | None:
 
 def _repr_or_none(item: object) -> str | None:
     try:
-        with torch_private.hidden():
+        with torch_private.out_of_sight():
             return repr(item)
     except Exception:
         return None

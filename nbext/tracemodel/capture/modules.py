@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, MethodType
@@ -18,7 +19,7 @@ from tracemodel.log.rows import Role, Site
 
 _SETTING_TYPES = frozenset({bool, int, float, str, type(None), torch.dtype})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_INFINITY_WORDS = frozenset({"inf", "-inf", "Inf", "-Inf", "masked_fill", "masked_fill_"})
+_INFINITY_WORDS = frozenset({"inf", "-inf", "Inf", "-Inf"})
 _FUSING_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
@@ -183,7 +184,7 @@ def _is_short_tuple(item: object) -> bool:
 
 def _writes_infinity(module: nn.Module, settings: dict[str, str]) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return any(word in getattr(module, "code", "") for word in ("inf", "masked_fill"))
+        return bool(re.search(r"\binf\b", getattr(module, "code", "")))
     kind = type(module)
     return "-inf" in settings.values() or _forward_writes_infinity(kind, kind.forward)
 

@@ -1,7 +1,7 @@
 """Measures tensors where they live, on an accelerator, without ever waiting for it.
 
 Nothing here branches on a tensor's values: each result is a small tensor on the same device, to
-be fetched later with many others. Call it under `torch_private.hidden`.
+be fetched later with many others. Call it under `torch_private.out_of_sight`.
 """
 
 from __future__ import annotations

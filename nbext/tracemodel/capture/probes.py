@@ -13,7 +13,7 @@ from tracemodel.log.rows import Role
 
 
 class Probe:
-    """Make and settle it under `torch_private.hidden`."""
+    """Make and settle it under `torch_private.out_of_sight`."""
 
     __slots__ = ("_extremes", "_found", "bad", "has_nan")
 
@@ -57,7 +57,7 @@ def bad_weights_of(model: nn.Module) -> list[tuple[str, Role, Tensor]]:
         for path, module in modules.named_modules(model)
         for role, name, tensor in modules.weights_of(module, holders=False)
     ]
-    with torch_private.hidden():
+    with torch_private.out_of_sight():
         probes = [Probe([tensor]) for _, _, tensor in weights]
         Probe.settle(probes)
     return [weight for weight, probe in zip(weights, probes, strict=True) if probe.may_be_bad]

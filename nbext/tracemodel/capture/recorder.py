@@ -19,7 +19,7 @@ from tracemodel.capture.direct_forward import running_forwards
 from tracemodel.capture.gradients import GradientRecorder
 from tracemodel.capture.guard import Guard
 from tracemodel.capture.invocation import Invocation, Listener, OpenCall
-from tracemodel.capture.naming import Member, Naming
+from tracemodel.capture.naming import Member, Model, Naming
 from tracemodel.capture.options import Options
 from tracemodel.capture.selection import Selection
 from tracemodel.capture.surroundings import Variables
@@ -54,6 +54,7 @@ class Recorder:
         self._older_forwards = {frame for frame, _ in running_forwards(sys._getframe())}
         self._step_start = 0
         self._weights_checked = 0
+        self._searched: set[Model] = set()
         self._reported = 0
         self._started = time.time()
         self._note_process()
@@ -280,8 +281,12 @@ class Recorder:
 
     def _check_weights(self, call: OpenCall) -> None:
         """Read the weights only once there is a NaN to explain, but before they are updated."""
-        if self._values.nan_seen == self._weights_checked or call.member is None:
+        if call.member is None or not self._values.non_finite_seen:
             return
+        # `-inf` alone is usually a mask that comes at every step, so it earns a single look.
+        if self._values.nan_seen == self._weights_checked and call.member.model in self._searched:
+            return
+        self._searched.add(call.member.model)
         model, span = call.member.model.reference(), (self._step_start, len(self._log.slots))
         for path, role, tensor in () if model is None else probes.bad_weights_of(model):
             value = self._values.read(tensor, None)

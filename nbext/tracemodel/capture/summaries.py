@@ -43,7 +43,7 @@ _NOTHING = _Moments()
 
 
 def summarize(content: Content) -> Summary:
-    """Call under `torch_private.hidden`. A dtype without arithmetic gets an empty summary."""
+    """Call under `torch_private.out_of_sight`. A dtype without arithmetic gets an empty summary."""
     try:
         parts = _numeric_parts(content)
         chunks = (chunk for part in parts for chunk in chunks_of(part))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
@@ -76,6 +77,29 @@ def hidden() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+_OUT_OF_SIGHT = reduce(
+    operator.or_,
+    (
+        _C.DispatchKeySet(key)
+        for name in (
+            *("Python", "PythonTLSSnapshot", "PreDispatch", "PythonDispatcher"),
+            *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+            *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
+            *(f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")),
+        )
+        if (key := _C._parse_dispatch_key(name)) is not None
+    ),
+)
+
+out_of_sight: Callable[[], Any] = partial(_C._ExcludeDispatchKeyGuard, _OUT_OF_SIGHT)
+"""Compute where no dispatch mode, transform, autocast or autograd can see or alter it.
+
+Selective checkpointing, for one, counts the operators it sees, and gives wrong gradients if ours
+are among them. Function modes need `without_function_modes` too. Both are single objects of C++:
+a context manager written in Python can be interrupted halfway, and then is never undone.
+"""
 
 
 def in_backward() -> bool:
@@ -149,7 +173,7 @@ def collective_result(tensor: Any, *, wait: bool) -> Tensor:
 
 def wait_for(result: Tensor) -> None:
     """Returns at once if no functional collective is writing to it."""
-    with hidden():
+    with without_function_modes(), out_of_sight():
         torch.ops._c10d_functional.wait_tensor(result.detach())
 
 

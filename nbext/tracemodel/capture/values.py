@@ -68,7 +68,7 @@ class ValueRecorder:
             is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
             if is_simple and not on_device.is_remote(tensor):
                 return self._read_simple(tensor, place)
-            with torch_private.hidden():
+            with torch_private.out_of_sight():
                 return self._read_any(tensor, place)
         except elements.Unreadable as reason:
             return self.describe(tensor, str(reason))
@@ -106,7 +106,7 @@ class ValueRecorder:
         if value is not None and (place is None or self._keeper.renew(value, place)):
             self._count(value)
             return value
-        with torch_private.hidden():
+        with torch_private.out_of_sight():
             content = elements.Content(self._log.signatures[signature], {"data": tensor.detach()})
             return self._add(key, content, place, owned=False)
 
@@ -159,7 +159,7 @@ class ValueRecorder:
 
     def _fetch_measured(self) -> None:
         batch, self._measuring, self._in_transit = self._measuring, [], 0
-        with torch_private.hidden():
+        with torch_private.out_of_sight():
             fetched = iter(on_device.fetch([result for one in batch for result in one.results]))
             for one, ([fingerprint], counts, statistics) in zip(
                 batch, zip(fetched, fetched, fetched, strict=True), strict=True
@@ -192,7 +192,7 @@ class ValueRecorder:
         batches = defaultdict(list)
         for waiting in self._unsummarized:
             batches[len(waiting[3]), waiting[4]].append(waiting)
-        with torch_private.hidden():
+        with torch_private.out_of_sight():
             for (_, dtype), batch in batches.items():
                 summaries = summarize_small([waiting[3] for waiting in batch], dtype)
                 for (value, signature, fingerprint, _, _), one in zip(
@@ -220,7 +220,7 @@ class ValueRecorder:
         if elements.is_ordinary(tensor):
             return self._ordinary_signature(tensor)
         try:
-            with torch_private.hidden():
+            with torch_private.out_of_sight():
                 signature = elements.signature_of(elements.unwrap(tensor, wait=False))
                 signature = signature._replace(sharding=elements.sharding_of(tensor))
         except Exception:

@@ -40,6 +40,8 @@ class CallFlag(IntFlag):
     GRAD_ENABLED = 16
     AUTOCAST_FLOAT16 = 32
     AUTOCAST_BFLOAT16 = 64
+    OUTPUT_UNKNOWN = 128
+    """It returned, but another tool's dump does not say what."""
 
 
 class CallRow(NamedTuple):

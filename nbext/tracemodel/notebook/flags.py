@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from torch import nn
 
 from tracemodel._trace import Trace
 from tracemodel.log.errors import TracemodelError
@@ -51,6 +52,10 @@ class Steps:
 def parse(line: str, variables: Mapping[str, Any]) -> Flags:
     """Raises `UsageError`. `variables` are the notebook's, which some flags name."""
     options = vars(_parser().parse_intermixed_args(_words(line)))
+    if isinstance(variables.get(options["name"]), nn.Module):
+        raise usage_error(
+            f"{options['name']} is a model, and the trace would replace it: choose another name"
+        )
     if "filter" in options:
         options["filter"] = _variable("--filter", options["filter"], variables)
     if options["against"] is not None:

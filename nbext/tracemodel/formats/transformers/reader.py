@@ -20,7 +20,7 @@ from tracemodel.formats.foreign.documents import (
 from tracemodel.formats.foreign.dumped import file_within
 from tracemodel.formats.transformers import layout, parsing
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, Failure, Site
+from tracemodel.log.rows import NONE, CallFlag, Failure, Site
 
 _WHY_MISSING = (
     "The dump does not hold its exact values. They are in the safetensors files that the debugger "
@@ -86,6 +86,8 @@ class _TreeReader:
             output = parsing.parse(node["outputs"], self._find_file)
         if output is not None:
             self._builder.add_output(call, output)
+        elif "error" not in node:
+            self._builder.log.calls.set(call, "flags", CallFlag.OUTPUT_UNKNOWN)
         if "error" in node:
             self._add_failure(call, expect(node["error"], str, f"the error of {name}"), calls)
         return call
