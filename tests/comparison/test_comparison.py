@@ -21,9 +21,11 @@ def paths(comparison):
     return comparison.first.reference.path, comparison.first.candidate.path
 
 
-def trained(model, *inputs, steps=1, loss=lambda output: output.float().square().mean()):
+def trained(
+    model, *inputs, steps=1, loss=lambda output: output.float().square().mean(), keep="auto"
+):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with tracemodel.trace(model) as run:
+    with tracemodel.trace(model, keep=keep) as run:
         for _ in range(steps):
             output = model(*inputs)
             loss(output if isinstance(output, torch.Tensor) else output[0]).backward()
@@ -171,6 +173,38 @@ def test_gradients_that_are_zero_but_for_rounding_agree():
         for name in ("eager", "sdpa")
     ]
     compare(*runs).assert_close()
+
+
+@pytest.mark.parametrize("keep", ["auto", "none"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_gradients_through_batch_norm_and_relu_agree(dtype, keep):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 2, 3)
+    model, images = nn.Sequential(*layers), models.images(4)
+    other = deepcopy(model).to(dtype)
+    runs = trained(model, images, keep=keep), trained(other, images.to(dtype), keep=keep)
+    compare(*runs).assert_close()
+
+
+def test_returned_hidden_states_do_not_draw_the_blame():
+    reference, candidate = (models.llama(output_hidden_states=True) for _ in range(2))
+    candidate.model.layers[2].mlp.act_fn = DoubledBackward()
+    comparison = compare(trained(reference, TOKENS), trained(candidate, TOKENS))
+    assert paths(comparison)[0] == "model.layers.2.mlp.act_fn"
+
+
+def test_rounded_rotary_frequencies_agree_at_late_positions():
+    model = models.llama(layers=1, hidden_size=64, num_attention_heads=2)
+    inputs = {"input_ids": TOKENS, "position_ids": torch.arange(1000, 1008)[None]}
+    compare(record(model, **inputs), record(model.bfloat16(), **inputs)).assert_close()
+
+
+def test_batch_norm_folded_into_convolutions_agrees():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
+    model[1].running_mean.normal_()
+    folded = nn.Sequential(nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity(), nn.ReLU())
+    comparison = compare(record(model, models.images()), record(folded, models.images()))
+    comparison.assert_close()
+    assert "no effect" in comparison.verdict
 
 
 def test_wrong_backward_pass_is_found_in_backward_order():

@@ -12,9 +12,13 @@ from tests.models import Apply
 from tracemodel import compare
 
 
-def compared(reference, candidate, **options):
-    runs = [record(Apply(lambda _, one=one: one), torch.ones(1)) for one in (reference, candidate)]
-    return compare(*runs, **options)
+class OtherApply(Apply):
+    """Other code may return the same values in another shape."""
+
+
+def compared(reference, candidate, kind=OtherApply, **options):
+    models = Apply(lambda _: reference), kind(lambda _: candidate)
+    return compare(*(record(model, torch.ones(1)) for model in models), **options)
 
 
 def output_row(comparison):
@@ -72,6 +76,7 @@ def test_non_finite_values_agree_only_in_the_same_places():
         lambda x: x.permute(2, 0, 1),
         lambda x: x.half().transpose(0, 1).unsqueeze(0),
         lambda x: x.double().to_sparse(),
+        lambda x: x[:, -1:],
     ],
 )
 def test_another_form_of_the_same_values_agrees(change):
@@ -84,6 +89,7 @@ def test_another_form_of_the_same_values_agrees(change):
     [
         (lambda x: x[:, :2], "differs in shape: f32[2, 3, 5] against f32[2, 2, 5]"),
         (lambda x: x[:1].expand(2, 3, 5), "relative L2"),
+        (lambda x: x[:, :1], "differs in shape"),
         (lambda x: x.flip(1), "another order"),
         (lambda x: x * 0, "differs by 1 "),
         (lambda x: x * -3, "-3 times"),
@@ -98,3 +104,8 @@ def test_integers_must_be_equal():
     ids = torch.arange(100_000, 100_100)
     compared(ids, ids.int()).assert_close()
     assert compared(ids, ids + (ids == 100_050)).first is not None
+
+
+def test_the_same_code_must_return_the_same_shape():
+    x = torch.randn(2, 3)
+    assert "differs in shape" in compared(x, x.flatten(), kind=Apply).first.message

@@ -38,6 +38,7 @@ class Aligner:
         self._names = self._by_call(
             number_each(place if name.isdigit() else name for place, name in enumerate(names))
         )
+        self._is_listed = self._by_call(np.array([name.isdigit() for name in names]))
         self._translations = np.full(len(sites), NONE)
         # Some tools' dumps do not list weights.
         known = all(side.own_weights.any() for side in self._sides)
@@ -49,21 +50,21 @@ class Aligner:
         Both lists are in order of return. `anchors` is the part of the answer that is known.
         """
         partners = self._align_once(left, right, anchors)
-        if self._learn_names(left, right, partners):
+        if (partners != NONE).any() and self._learn_names(left, right, partners):
             partners = self._align_once(left, right, anchors)
         return partners
 
     def _learn_names(self, left: Numbers, right: Numbers, partners: Numbers) -> bool:
         """Values tell that `q_proj` is `wq` until the runs part. From there on, only names can."""
         ours, theirs = left[partners != NONE], right[partners[partners != NONE]]
-        is_close = self._likeness(ours, theirs).output_distance < _CLOSE
-        names = np.unique(
-            [self._names[0][ours][is_close], self._names[1][theirs][is_close]], axis=1
-        )
-        _, first, counts = np.unique(names[0], return_index=True, return_counts=True)
-        old, new = names[:, first[counts == 1]]
+        distance = self._likeness(ours, theirs).output_distance
+        both = [self._names[0][ours], self._names[1][theirs]]
+        names, numbers = np.unique(both, axis=1, return_inverse=True)
+        support = np.bincount(numbers.ravel(), _closeness(distance) * (distance < _CLOSE))
+        # The best supported translation comes last, and stays.
+        old, new = names[:, np.argsort(support)[np.count_nonzero(support == 0) :]]
         self._translations[old] = new
-        return bool((old != new).any() and not is_close.all())
+        return bool((old != new).any() and (distance > 1e-5).any())
 
     def _align_once(self, left: Numbers, right: Numbers, anchors: Numbers) -> Numbers:
         partners = anchors.copy()
@@ -108,7 +109,9 @@ class Aligner:
             return partners
         current = self._likeness(left[paired], right[partners[paired]])
         errors = np.full(len(left), np.inf)
-        errors[paired] = np.where(is_fixed[paired] | current.same_name, 0, current.output_distance)
+        errors[paired] = np.where(
+            is_fixed[paired] | current.same_name, -np.inf, current.output_distance
+        )
         holders = np.full(len(right), NONE)
         holders[partners[paired]] = paired
         options = self._nearby_options(left, right, partners, errors)
@@ -127,19 +130,23 @@ class Aligner:
     def _nearby_options(
         self, left: Numbers, right: Numbers, partners: Numbers, errors: Numbers
     ) -> list[tuple[float, int, int]]:
-        """Possible pairs with the same input, those with the nearest outputs first."""
-        paired, doubtful = np.flatnonzero(partners != NONE), np.flatnonzero(errors > 1e-5)
+        """Possible pairs with the same input: namesakes, then those with the nearest outputs."""
+        has_namesake = (self._translations[self._names[0][left]] != NONE) & (errors >= 0)
+        paired, doubtful = (
+            np.flatnonzero(partners != NONE),
+            np.flatnonzero((errors > 1e-5) | has_namesake),
+        )
         options: list[tuple[float, int, int]] = []
         for rows in np.array_split(doubtful, len(doubtful) // 4096 + 1):
             expected = np.interp(rows, paired, partners[paired]).astype(np.int64)
             columns = np.clip(expected[:, None] + np.arange(-_REACH, _REACH + 1), 0, len(right) - 1)
             near = self._likeness(left[rows, None], right[columns])
-            is_better = near.output_distance < errors[rows, None] / 4
-            is_shared = near.input_distance < _CLOSE
-            # Whatever another option displaces needs a second choice.
-            is_wanted = is_better | (near.input_distance <= near.input_distance.min(1)[:, None])
-            down, across = np.nonzero((near.score > 0) & is_shared & is_wanted)
-            found = near.output_distance[down, across], rows[down], columns[down, across]
+            is_possible = (near.score > 0) & (near.input_distance < _CLOSE)
+            is_possible &= self._weights[0][left[rows, None]] == self._weights[1][right[columns]]
+            inputs = np.where(is_possible, near.input_distance, np.inf)
+            down, across = np.nonzero(is_possible & (inputs <= 2 * inputs.min(1)[:, None]))
+            ranks = np.where(near.same_name, -np.inf, near.output_distance)
+            found = ranks[down, across], rows[down], columns[down, across]
             options += zip(*(part.tolist() for part in found), strict=True)
         return sorted(options)
 
@@ -166,6 +173,7 @@ class Aligner:
             | (same_type & (ours == theirs) & (same_input | same_path))
         ) & (~(reference.is_op[left] | candidate.is_op[right]) | same_type)
         structure = 2 * same_weights + same_size + same_rank + 1.5 * same_type
+        structure += self._is_listed[0][left] & self._is_listed[1][right]
         score = structure + same_name + same_path + _closeness(inputs) + _closeness(outputs)
         return _Likeness(score * possible, inputs, outputs, same_name & same_size & same_type)
 

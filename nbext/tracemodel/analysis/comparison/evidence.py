@@ -38,8 +38,9 @@ def evidence_of(outcome: Outcome, pair: int) -> list[str]:
     if outcome.pairs.same_code[pair]:
         lines += _differences("argument", *(_arguments(side, call) for side, call in calls))
         lines += _missing_inputs(outcome, pair)
-    if ours.type != theirs.type and ours.type and theirs.type:
-        lines.append(f"The class differs: {ours.type} against {theirs.type}.")
+    for left, right in ((ours.type, theirs.type), (ours.qualified_name, theirs.qualified_name)):
+        if left and right and left != right:
+            return [*lines, f"The class differs: {left} against {right}."]
     return lines
 
 
@@ -83,7 +84,8 @@ def _unmatched(outcome: Outcome, pair: int, role: Role) -> Iterator[tuple[str, s
 
 
 def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:
-    if all(side.is_leaf[calls[pair]] and side.own_weights.any() for side, calls in outcome.sides()):
+    sides = outcome.sides()
+    if all(side.is_leaf[calls[pair]] and side.own_weights[calls[pair]] for side, calls in sides):
         for label, name in _unmatched(outcome, pair, Role.PARAMETER):
             yield f"Only the {label} has the parameter {name}."
 

@@ -36,12 +36,20 @@ class Explanation(NamedTuple):
 def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
     calls = _blamed_calls(outcome, culprit)
     details = _symptom(outcome, culprit)
-    causes = []
-    if culprit.kind in ("output", "crash", "gradient"):
-        causes = evidence_of(outcome, culprit.pair) + _surroundings(outcome, culprit)
     if culprit.operator != NONE:
-        causes = evidence_of(outcome, culprit.operator) + causes
-    return Explanation(*calls, _headline(outcome, culprit, calls), details + causes)
+        details += evidence_of(outcome, culprit.operator)
+    if culprit.kind not in ("input", "loss"):
+        is_pair = calls[0] == outcome.pairs.reference[culprit.pair]
+        is_pair &= calls[1] == outcome.pairs.candidate[culprit.pair]
+        details += evidence_of(outcome, culprit.pair) if is_pair or culprit.operator != NONE else []
+    if culprit.kind in ("output", "crash") and culprit.operator == NONE:
+        details += _lone_children(outcome, culprit, calls) + _odd_children(outcome, culprit)
+    if culprit.kind == "output" and (outcome.rows["role"][: culprit.row] == Role.GRAD).any():
+        details.append(
+            "The gradients before this agree. If the weights were updated since, look at the "
+            "optimizer: Adam and its kin can turn rounding into a visible difference."
+        )
+    return Explanation(*calls, _headline(outcome, culprit, calls), details)
 
 
 def _blamed_calls(outcome: Outcome, culprit: Culprit) -> tuple[int, int]:
@@ -112,9 +120,9 @@ def _symptom(outcome: Outcome, culprit: Culprit) -> list[str]:
         if has_ours
         else outcome.candidate.name(row["candidate"])
     )
-    subject = {Role.INPUT: f"input {name}", Role.GRAD: f"gradient of the {name}"}.get(
-        row["role"], name
-    )
+    is_plain = name == "input" or row["role"] != Role.INPUT
+    subject = name if is_plain else f"input {name}"
+    subject = f"gradient of the {subject}" if row["role"] == Role.GRAD else subject
     return [f"The {subject} of {call_name(log, call)} {describe(outcome, culprit.row)}."]
 
 
@@ -155,33 +163,31 @@ def _factor(outcome: Outcome, row: int) -> str:
     return f". The candidate's is {factor:.4g} times the reference's" if is_scaled else ""
 
 
-def _surroundings(outcome: Outcome, culprit: Culprit) -> list[str]:
-    """What else stands out in the code between the paired children."""
-    lines = []
-    for label, (side, calls), unpaired in zip(
-        SIDE_NAMES, outcome.sides(), outcome.unpaired(), strict=True
-    ):
-        call = int(calls[culprit.pair])
+def _lone_children(outcome: Outcome, culprit: Culprit, blamed: tuple[int, int]) -> list[str]:
+    """The modules without a counterpart that ran on the way to the difference."""
+    lines, after = [], _previous_pair(outcome, culprit)
+    sides = zip(SIDE_NAMES, outcome.sides(), outcome.unpaired(), blamed, strict=True)
+    for label, (side, calls), alone, call in sides:
+        start = side.enters[call] if after == NONE else side.exits[calls[after]]
         end = side.exits[call] if culprit.before == NONE else side.enters[calls[culprit.before]]
-        is_within = (side.enters[unpaired] > side.enters[call]) & (side.exits[unpaired] < end)
-        alone = unpaired[is_within & ~side.is_op[unpaired] & ~side.passes_through[unpaired]]
+        is_near = (side.parents[alone] == call) | (side.enters[alone] > start)
         holds_pair = side.subtree_sums(np.bincount(calls, minlength=len(side.sites))) > 0
-        alone = alone[~holds_pair[alone]]
-        alone = alone[~np.isin(side.parents[alone], alone)]
-        alone = alone[~np.isin(side.parents[alone], calls[calls != call])]
-        if len(alone):
-            names = [_child_label(side, one, call) for one in alone[-_MOST_NAMED:].tolist()]
+        is_idle = side.is_op | side.passes_through | holds_pair
+        alone = alone[is_near & (side.exits[alone] < end) & ~is_idle[alone]]
+        if len(outermost := alone[~np.isin(side.parents[alone], alone)]):
+            names = [_child_label(side, one, call) for one in outermost[-_MOST_NAMED:].tolist()]
             lines.append(f"Only the {label} ran {', '.join(names)} before that point.")
-    children = _child_modules(outcome, culprit.pair)
-    if children != sorted(children, key=lambda one: outcome.pairs.candidate[one]):
+    return lines
+
+
+def _odd_children(outcome: Outcome, culprit: Culprit) -> list[str]:
+    lines, pairs, children = [], outcome.pairs, _child_modules(outcome, culprit.pair)
+    if children != sorted(children, key=lambda one: pairs.candidate[one]):
         lines.append("The two sides call their layers in a different order here.")
-    log, parent = outcome.reference.log, outcome.pairs.reference[culprit.pair]
+    log, parent = outcome.reference.log, pairs.reference[culprit.pair]
     harmless = [one for one in children if outcome.statuses[one] == Status.HARMLESS]
-    names = [name_within(log, outcome.pairs.reference[one], parent) for one in harmless]
-    if names:
-        lines.append(
-            f"The outputs of {', '.join(names[-_MOST_NAMED:])} differ too, perhaps only in form."
-        )
+    if names := [name_within(log, pairs.reference[one], parent) for one in harmless[-_MOST_NAMED:]]:
+        lines.append(f"The outputs of {', '.join(names)} differ too, perhaps only in form.")
     return lines
 
 

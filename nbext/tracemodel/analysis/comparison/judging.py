@@ -1,24 +1,17 @@
-"""Measures each pair of tensors, and holds its error against that which came before it."""
+"""Rules on every pair of tensors: at sight where fingerprints allow, else in the `Court`."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
-
 import numpy as np
-from torch import Tensor
 
-from tracemodel.analysis.comparison import metrics
+from tracemodel.analysis.comparison.court import Case, Court, Ruling
 from tracemodel.analysis.comparison.matching import METRICS, Basis, State
 from tracemodel.analysis.comparison.pairing import Pairs
 from tracemodel.analysis.comparison.side import Side, summary_distance
 from tracemodel.analysis.comparison.sources import Sources
 from tracemodel.analysis.comparison.tolerance import (
-    PRINTED,
     SINGLE,
     Tolerance,
-    allowed_error,
-    allowed_stretch,
     epsilons_differ,
 )
 from tracemodel.analysis.subtrees import Numbers, mix
@@ -29,56 +22,21 @@ _RESULTS = ("state", "basis", *METRICS)
 _BATCH = 4096
 
 
-class _Case(NamedTuple):
-    """A pair of tensors that needs judging."""
-
-    pair: int
-    role: int
-    reference: int
-    candidate: int
-    roundoff: float
-    """0 for integers, which must be equal."""
-    size: float
-    """The typical magnitude of an element."""
-    source_size: float
-    """That of what it was computed from."""
-    numel: int
-    distance: float
-    """Between the summaries."""
-    is_comparable: bool
-    """Whether the summaries describe the same number of the same kind of things."""
-    is_faulty: bool
-    """Whether the summaries count different numbers of NaN or Inf."""
-    is_printed: bool
-    has_mask: bool
-    is_suspect: bool
-    """Whether it is the output of a norm whose epsilon differs."""
-    is_carried: bool
-    """Whether later calls inherit its error."""
-
-
-class _Ruling(NamedTuple):
-    state: State
-    basis: Basis
-    max_abs_error: float = math.nan
-    relative_error: float = math.nan
-    cosine: float = math.nan
-    outside: float = math.nan
-    tolerance: float = math.nan
-
-
 def judge(
     reference: Side, candidate: Side, pairs: Pairs, rows: Numbers, tolerance: Tolerance | None
 ) -> None:
     """Fill in the rows. Two values that meet again, as an output and an input, are judged once."""
     left, right = _values(reference, rows["reference"]), _values(candidate, rows["candidate"])
-    open_rows = np.flatnonzero(~_settle_at_sight(reference, candidate, rows, left, right))
+    is_settled = _settle_at_sight(reference, candidate, rows, left, right)
+    is_misshapen = _misshapen(reference, candidate, pairs, rows)
+    rows[list(_RESULTS)][is_misshapen] = Ruling(State.DIFFERS, Basis.SHAPE)
+    open_rows = np.flatnonzero(~is_settled & ~is_misshapen)
     is_inner = (reference.is_op[pairs.reference] & (pairs.parent != NONE))[rows["pair"][open_rows]]
     keys = mix(left[open_rows], 2 * right[open_rows].astype(np.int64) + is_inner)
     _, first, repeats = np.unique(keys, return_index=True, return_inverse=True)
     chosen = np.sort(open_rows[first])
     roundoffs = _roundoffs(reference, candidate, pairs, rows)
-    court = _Court(Sources(reference, candidate, pairs), tolerance)
+    court = Court(Sources(reference, candidate, pairs), tolerance)
     suspects = _suspects(reference, candidate, pairs)
     cases = (
         case
@@ -90,112 +48,6 @@ def judge(
         results[row] = court.rule(case)
     for name in _RESULTS:
         rows[name][open_rows] = rows[name][open_rows[first][repeats]]
-
-
-class _Court:
-    def __init__(self, sources: Sources, tolerance: Tolerance | None) -> None:
-        self._sources = sources
-        self._given = tolerance
-        self._carried = 0.0
-        """The largest error accepted so far. Caches and residuals can bring any of it back."""
-
-    def rule(self, case: _Case) -> _Ruling:
-        allowed = allowed_error(self._carried, case.roundoff) if case.roundoff else 0.0
-        ruling = self._by_summary(case, allowed)
-        is_urgent = ruling.state == State.DIFFERS
-        tensors = self._sources.tensors(case.reference, case.candidate, is_urgent=is_urgent)
-        if tensors is not None:
-            ruling = self._by_elements(case, allowed, *tensors) or ruling
-        if ruling.state == State.AGREES and case.is_carried:
-            # Summaries show only a part of the error.
-            error = ruling.relative_error * (2 if ruling.basis == Basis.SUMMARY else 1)
-            self._carried = max(self._carried, error if error <= allowed else 0)
-        return ruling
-
-    def _by_summary(self, case: _Case, allowed: float) -> _Ruling:
-        if not case.is_comparable:
-            is_clash = self._sources.shapes_clash(case.reference, case.candidate)
-            if is_clash and not (case.has_mask and case.role == Role.INPUT):
-                return _Ruling(State.DIFFERS, Basis.SHAPE)
-            return _Ruling(State.UNKNOWN, Basis.NONE)
-        if case.is_faulty:
-            return _Ruling(State.DIFFERS, Basis.SUMMARY)
-        if math.isnan(case.distance):
-            return _Ruling(State.UNKNOWN, Basis.NONE)
-        if self._given is None:
-            allowed *= 2 * _leeway(case)
-        else:
-            allowed = 2 * (self._given.rtol + self._given.atol / (case.size or math.inf))
-        # The summaries are rounded too.
-        allowed += max(PRINTED, 2 * case.roundoff) if case.is_printed else 1e-6
-        agrees = case.distance <= allowed and not (case.is_suspect and self._given is None)
-        state = State.AGREES if agrees else State.DIFFERS
-        return _Ruling(state, Basis.SUMMARY, relative_error=case.distance, tolerance=allowed)
-
-    def _by_elements(
-        self, case: _Case, allowed: float, left: Tensor, right: Tensor
-    ) -> _Ruling | None:
-        if case.has_mask and left.is_floating_point() != right.is_floating_point():
-            left, right = metrics.kept_by(left), metrics.kept_by(right)
-            if left.numel() == right.numel() and (left != right.reshape(left.shape)).all():
-                right = ~right
-        rulings = []
-        for both in metrics.arrangements(left, right):
-            rulings.append(self._weigh(case, allowed, *both))
-            if rulings[-1].state == State.AGREES:
-                return rulings[-1]
-        if not rulings:
-            return None
-        ruling = min(rulings, key=lambda one: one.relative_error)
-        is_shuffled = case.distance <= min(0.02, allowed_stretch(self._carried, case.roundoff))
-        if is_shuffled and case.is_comparable and ruling.relative_error > 0.1:
-            return ruling._replace(state=State.REORDERED)
-        return self._unpadded(case, allowed, left, right) or ruling
-
-    def _unpadded(self, case: _Case, allowed: float, left: Tensor, right: Tensor) -> _Ruling | None:
-        """Attention implementations disagree on what a padded position gets, and none is wrong."""
-        is_activation = case.role in (Role.INPUT, Role.OUTPUT) and case.roundoff > 0
-        if self._given is not None or not is_activation or left.shape != right.shape:
-            return None
-        if (kept := self._sources.unpadded_positions(case.pair)) is None:
-            return None
-        ours, theirs = metrics.without_padding(left, kept), metrics.without_padding(right, kept)
-        if ours is None or theirs is None:
-            return None
-        ruling = self._weigh(case, allowed, ours, theirs)
-        return ruling._replace(basis=Basis.UNPADDED) if ruling.state == State.AGREES else None
-
-    def _weigh(self, case: _Case, allowed: float, left: Tensor, right: Tensor) -> _Ruling:
-        allowed *= _leeway(case)
-        size = 0.0 if case.has_mask or math.isnan(case.size) else case.size
-        tolerance = self._given or Tolerance(allowed, allowed * size)
-        skip_fills = case.has_mask and self._given is None
-        found = metrics.measure(left, right, tolerance, skip_fills=skip_fills)
-        if self._given is None:
-            is_small = found.relative_error <= allowed or _is_noise(case, allowed)
-            is_stretched = abs(found.stretch) > allowed_stretch(self._carried, case.roundoff)
-            is_stretched &= case.role != Role.GRAD
-            agrees = is_small and not (is_stretched or found.non_finite_mismatches)
-            agrees &= not (case.is_suspect and found.error_norm > 0)
-        else:
-            agrees, allowed = found.outside == 0, math.nan
-        state = State.AGREES if agrees else State.DIFFERS
-        numbers = found.max_abs_error, found.relative_error, found.cosine, found.outside
-        return _Ruling(state, Basis.FULL, *numbers, allowed)
-
-
-def _leeway(case: _Case) -> float:
-    """A sum that happens to cancel keeps the error of its terms, not one of its own size."""
-    is_sum = case.numel <= 16 or case.role == Role.GRAD
-    if is_sum and case.size > 0 and case.source_size > 4 * case.size:
-        return min(case.source_size / case.size / 4, 4.0)
-    return 1.0
-
-
-def _is_noise(case: _Case, allowed: float) -> bool:
-    """Whether both are zero but for rounding, as the gradient of a key's bias is."""
-    is_sum = case.numel <= 16 or case.role == Role.GRAD
-    return is_sum and case.size <= min(allowed, 0.1) * case.source_size
 
 
 def _values(side: Side, slots: Numbers) -> Numbers:
@@ -220,6 +72,29 @@ def _settle_at_sight(
     is_unread &= np.isnan(reference.sizes[left]) | np.isnan(candidate.sizes[right])
     settled: Numbers = is_equal | is_missing | (is_unread & same_size)
     return settled
+
+
+def _misshapen(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+    """By row: other code may reshape its output, but not the same code given the same shape."""
+    ours, theirs = (
+        side.by_signature(
+            lambda one: 0 if one.shape is None or one.sharding else hash(one.shape), 0
+        )
+        for side in (reference, candidate)
+    )
+    given = (
+        ours[reference.main_inputs[pairs.reference]],
+        theirs[candidate.main_inputs[pairs.candidate]],
+    )
+    is_bound = (pairs.same_code & (given[0] == given[1]))[rows["pair"]] & (
+        rows["role"] == Role.OUTPUT
+    )
+    left, right = (
+        ours[reference.values[rows["reference"]]],
+        theirs[candidate.values[rows["candidate"]]],
+    )
+    misshapen: Numbers = is_bound & (left != right) & (left != 0) & (right != 0)
+    return misshapen
 
 
 def _roundoffs(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
@@ -252,9 +127,10 @@ def _cases(
     rows: Numbers,
     roundoffs: Numbers,
     suspects: Numbers,
-) -> list[_Case]:
+) -> list[Case]:
     left, right = reference.values[rows["reference"]], candidate.values[rows["candidate"]]
-    calls, roles = pairs.reference[rows["pair"]], rows["role"]
+    calls, others = pairs.reference[rows["pair"]], pairs.candidate[rows["pair"]]
+    roles = rows["role"]
     has_mask = reference.is_mask[left] | candidate.is_mask[right]
     is_float = reference.is_float[left], candidate.is_float[right]
     is_comparable = (reference.numels[left] == candidate.numels[right]) & ~(
@@ -264,6 +140,7 @@ def _cases(
     columns = (
         *(rows[name] for name in ("pair", "role", "reference", "candidate")),
         np.where(is_float[0] | is_float[1], roundoffs, 0),
+        np.maximum(reference.angle_errors[calls], candidate.angle_errors[others]),
         np.fmax(reference.sizes[left], candidate.sizes[right]),
         reference.source_sizes(rows["reference"]),
         reference.numels[left],
@@ -272,10 +149,10 @@ def _cases(
         _count_differs(reference.faults[:, left], candidate.faults[:, right]).any(0),
         (reference.fingerprints[left] == 0) | (candidate.fingerprints[right] == 0),
         has_mask,
-        suspects[rows["pair"]] & (roles == Role.OUTPUT) & (roundoffs <= SINGLE),
+        suspects[rows["pair"]] & (roles == Role.OUTPUT),
         ~is_inner & (roles != Role.PARAMETER) & (roles != Role.BUFFER),
     )
-    return list(map(_Case._make, zip(*(column.tolist() for column in columns), strict=True)))
+    return list(map(Case._make, zip(*(column.tolist() for column in columns), strict=True)))
 
 
 def _count_differs(ours: Numbers, theirs: Numbers) -> Numbers:

@@ -104,9 +104,9 @@ class Locator:
         differing: list[int] = rows[is_wanted].tolist()
         return differing
 
-    def _sightings(self, row: int, role: Role, side: int = 0) -> Numbers:
-        """The rows of modules that hold the same value as `row` on one side, in order."""
-        rows = self._by_value[side][self._values[side][row]]
+    def _sightings(self, value: int, role: Role, side: int = 0) -> Numbers:
+        """The rows of modules that hold a value of one side, in order."""
+        rows = self._by_value[side][value]
         is_wanted = (self._rows["role"][rows] == role) & ~self._is_inner[self._rows["pair"][rows]]
         return np.extract(is_wanted, rows)
 
@@ -133,6 +133,8 @@ class Locator:
         # A norm hides a wrong scale from its own output, but not from the residual around it.
         is_rescaled = cells["cosine"] > 0.999
         near = [] if is_rescaled else [self._rows["pair"][one] for one in users if one != NONE]
+        if self._any_agrees([one for one in near if self._is_other_layer(one)], within=error / 5):
+            return True
         parent = self._pairs.parent[pair]
         if parent != NONE and self._ends_in_agreement(parent):
             near.append(parent)
@@ -146,6 +148,10 @@ class Locator:
             around.append(pair)
         return self._any_agrees(around, within=error / 1000)
 
+    def _is_other_layer(self, pair: int) -> bool:
+        """As a batch norm against the identity that stands for it once it is folded away."""
+        return not (self._pairs.same_code[pair] or len(self._children[pair]))
+
     def _ends_in_agreement(self, pair: int) -> bool:
         children = self._children[pair]
         return bool(self._outputs[children[~self._is_inner[children]][-1]] == State.AGREES)
@@ -156,7 +162,7 @@ class Locator:
         )
 
     def _next_use(self, row: int, side: int) -> int:
-        uses = self._sightings(row, Role.INPUT, side)
+        uses = self._sightings(self._values[side][row], Role.INPUT, side)
         return int(next(iter(uses[uses > row]), NONE))
 
     def _trace_back(self, pair: int) -> Culprit:
@@ -165,7 +171,7 @@ class Locator:
         else:
             culprit = Culprit("output", pair, self._differing(pair, Role.OUTPUT)[0])
         while (row := self._tainted_input(culprit.pair)) != NONE:
-            made = self._sightings(row, Role.OUTPUT)
+            made = self._sightings(self._values[0][row], Role.OUTPUT)
             made = made[(made < row) & (self._values[1][made] == self._values[1][row])]
             parent = int(self._pairs.parent[culprit.pair])
             if len(made):
@@ -188,7 +194,7 @@ class Locator:
     def _tainted_input(self, pair: int) -> int:
         """An input that differs, unless it is known to do no harm."""
         for row in self._differing(pair, Role.INPUT):
-            uses = self._sightings(row, Role.INPUT)
+            uses = self._sightings(self._values[0][row], Role.INPUT)
             users = self._rows["pair"][uses[self._values[1][uses] == self._values[1][row]]]
             users = users[self._exits[users] < self._enters[pair]]
             if self._is_main(row):
@@ -247,21 +253,28 @@ class Locator:
         steps = self._reference.steps[self._pairs.reference[pair[gradients]]]
         differs &= steps == steps[differs][0]
         # A weight's gradient sums over all its uses, so an output's tells the place better.
-        if (differs & of_output).any():
-            return self._source_of_gradient(int(gradients[differs & of_output][0]))
+        for row in gradients[differs & of_output].tolist():
+            users = self._users_of_source(row)
+            # A hidden state that a model also returns gets its turn at the layer that made it.
+            is_inside = (users > pair[row]) & (self._exits[users] < self._exits[pair[row]])
+            if not is_inside.any():
+                return self._source_of_gradient(row, users)
         row = int(gradients[differs][0])
         return Culprit("gradient", int(pair[row]), row)
 
-    def _source_of_gradient(self, row: int) -> Culprit:
+    def _users_of_source(self, row: int) -> Numbers:
+        """The pairs that were given the output whose gradient this is."""
+        side = int(self._rows["reference"][row] == NONE)
+        owner = (self._reference, self._candidate)[side]
+        source = owner.gradient_of[self._rows[("reference", "candidate")[side]][row]]
+        users = self._rows["pair"][self._sightings(owner.values[source], Role.INPUT, side)]
+        return np.unique(users[~self._reference.passes_through[self._pairs.reference[users]]])
+
+    def _source_of_gradient(self, row: int, users: Numbers) -> Culprit:
         """An output's gradient is made by the backward pass of whatever used that output."""
         pair = int(self._rows["pair"][row])
-        holder = int(self._pairs.parent[pair])
-        own = self._by_pair[pair]
-        outputs = own[self._rows["role"][own] == Role.OUTPUT]
-        uses = self._sightings(outputs[0], Role.INPUT) if len(outputs) else outputs
-        users = np.unique(self._rows["pair"][uses])
         users = users[self._enters[users] > self._exits[pair]]
-        chain = [holder]
+        chain = [int(self._pairs.parent[pair])]
         while len(inner := users[self._pairs.parent[users] == chain[-1]]) == 1:
             chain.append(int(inner[0]))
         # The same code with the same values has the same backward pass.

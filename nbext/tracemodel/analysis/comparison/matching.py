@@ -220,4 +220,5 @@ def gradient_sources(reference: Side, candidate: Side, rows: Numbers) -> Numbers
         side.roles[side.gradient_of[rows[name]]]
         for side, name in ((reference, "reference"), (candidate, "candidate"))
     )
-    return np.where(rows["reference"] == NONE, theirs, ours)
+    roles: Numbers = np.where(rows["reference"] == NONE, theirs, ours)
+    return roles

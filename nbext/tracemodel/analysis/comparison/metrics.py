@@ -79,6 +79,10 @@ def arrangements(reference: Tensor, candidate: Tensor) -> Iterator[tuple[Tensor,
         if broadcasts(reference.shape, candidate.shape):
             shape = np.broadcast_shapes(reference.shape, candidate.shape)
             yield reference.expand(shape), candidate.expand(shape)
+        # A language model may compute its logits for the last position alone.
+        if reference.ndim == candidate.ndim == 3 and 1 in (reference.shape[1], candidate.shape[1]):
+            left, right = reference[:, -1:], candidate[:, -1:]
+            yield from [(left, right)] if left.shape == right.shape else []
         return
     yield reference, candidate.reshape(reference.shape)
     left, right = reference.squeeze(), candidate.squeeze()

@@ -15,7 +15,6 @@ from tracemodel.analysis.comparison.renaming import Rename, renamed_paths
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.analysis.subtrees import Numbers
-from tracemodel.log.rows import NONE
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,9 @@ def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]
     if len(paired):
         is_layer &= np.isin(side.steps, side.steps[paired])
     is_compared = np.isin(np.arange(len(side.sites)), compared)
-    # A block that was compared vouches for its layers. A whole model is too coarse for that.
-    vouches = np.append(is_compared & (side.parents != NONE), False)
-    return int((is_layer & (is_compared | vouches[side.parents])).sum()), int(is_layer.sum())
+    # A block that was compared vouches for its layers. Most of a model is too coarse for that.
+    blocks = np.flatnonzero(is_compared & (side.subtree_sums(is_layer * 2) <= is_layer.sum()))
+    nesting = np.zeros(2 * len(side.sites), np.int32)
+    nesting[side.enters[blocks]], nesting[side.exits[blocks]] = 1, -1
+    is_compared |= np.cumsum(nesting)[side.enters] > 0
+    return int((is_layer & is_compared).sum()), int(is_layer.sum())

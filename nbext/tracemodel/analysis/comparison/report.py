@@ -111,8 +111,11 @@ def _grounds(outcome: Outcome) -> str:
         words = f" bit for bit in {calls}"
     else:
         errors = rows["relative_error"]
-        largest = errors[~(errors > rows["tolerance"])].max(initial=0)
-        words = f" in {calls}, with a relative error of at most {number(largest)}"
+        largest = errors[~(errors > rows["tolerance"]) & (rows["role"] == Role.OUTPUT)].max(initial=0)
+        words = f" in {calls}"
+        words += f", with a relative error of at most {number(largest)}" if largest else ""
+    if (rows["role"] == Role.GRAD).any():
+        words += ", and so do the gradients"
     if bases[Basis.SUMMARY]:
         share = f"{bases[Basis.SUMMARY]:,} of {count(len(rows), 'tensor')}"
         words += f", going by summaries alone for {share}"

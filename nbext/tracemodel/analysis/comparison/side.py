@@ -74,15 +74,17 @@ class Side:
         inputs = self.main_inputs[calls]
         sizes = np.where(self.is_float[inputs], self.sizes[inputs], np.nan)
         sizes[self.roles[slots] != Role.OUTPUT] = np.nan
-        arriving = self._output_gradient_sizes
-        from_above = np.fmax(arriving[calls], arriving[self.parents[calls]])
-        return np.where(self.roles[slots] == Role.GRAD, from_above, sizes)
+        own, above = self._output_gradients[calls], self._output_gradients[self.parents[calls]]
+        # A bias's gradient is a sum over positions, and so is its error.
+        terms = np.maximum(self.numels[own] / np.maximum(self.numels[self.values[slots]], 1), 1)
+        arriving = np.fmax(self.sizes[own] * np.sqrt(terms), self.sizes[above])
+        return np.where(self.roles[slots] == Role.GRAD, arriving, sizes)
 
     @cached_property
-    def _output_gradient_sizes(self) -> Numbers:
+    def _output_gradients(self) -> Numbers:
         slots = np.flatnonzero(self.roles == Role.GRAD)
         slots = slots[self.roles[self.gradient_of[slots]] == Role.OUTPUT]
-        return np.append(self.sizes[self._last_of_each_call(slots)], np.nan)
+        return np.append(self._last_of_each_call(slots), NONE)
 
     @cached_property
     def gradient_of(self) -> Numbers:
@@ -143,6 +145,17 @@ class Side:
             dtype = str(flag.name).removeprefix("AUTOCAST_").lower()
             coarsest = np.maximum(coarsest, roundoff_of(dtype) * (self.flags & int(flag) > 0))
         return coarsest
+
+    @cached_property
+    def angle_errors(self) -> Numbers:
+        """By call: a rounded buffer's error times the largest position, as in rotary embeddings."""
+        buffers, positions = np.zeros((2, len(self.sites)))
+        rounding = self.by_signature(lambda one: roundoff_of(one.dtype), 0.0)[self.values]
+        np.maximum.at(buffers, self.owners, rounding * (self.roles == Role.BUFFER))
+        is_position = (self.roles == Role.INPUT) & (rounding == 0)
+        np.fmax.at(positions, self.owners[is_position], self.peaks[self.values[is_position]])
+        errors: Numbers = np.minimum(buffers * positions / 16, 0.4) * (self.own_weights == 0)
+        return errors
 
     @cached_property
     def crashed(self) -> Numbers:
