@@ -384,6 +384,7 @@ def test_nan_in_the_loss():
     with tracemodel.trace(ops=True) as run, tracemodel.trace() as modules_only:
         loss = (model(X) - 9).sqrt().mean()
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     assert [(one.kind, one.call.type) for one in run.findings] == [("nonfinite", "sqrt")]
     assert "outside the recorded calls" in modules_only.verdict
 

@@ -76,8 +76,10 @@ class OriginTracker:
         self._anywhere: dict[int, _Taint] = {}
         self._reached: dict[int, tuple[int, Origin]] = {}
         """For each site that a fault has reached: the call, and the fault."""
-        self._loose: dict[int, tuple[_Taint, list[int]]] = {}
+        self._loose: list[tuple[_Taint, list[int]]] = []
         """The results of operators outside any module, each with the operators that took it."""
+        self._takers: dict[int, list[int]] = {}
+        """By content, those of the latest such result."""
 
     def advance(self) -> None:
         for slot in self._new_non_finite_slots():
@@ -86,9 +88,7 @@ class OriginTracker:
     def faults(self, *, eager: bool = False) -> list[Origin]:
         """With `eager`, while the log grows: outside modules, only a scalar is an end result."""
         unused = {
-            taint.origin
-            for taint, takers in self._loose.values()
-            if self._matters(taint, takers, eager)
+            taint.origin for taint, takers in self._loose if self._matters(taint, takers, eager)
         }
         return [origin for origin in self._origins if origin.confirmed or origin in unused]
 
@@ -125,9 +125,10 @@ class OriginTracker:
         if not is_operator:
             self._pass_module(call, is_input, taint)
         elif row.parent == NONE and not is_input:
-            self._loose[content] = taint, []
-        elif row.parent == NONE and content in self._loose:
-            self._loose[content][1].append(call)
+            self._takers[content] = []
+            self._loose.append((taint, self._takers[content]))
+        elif row.parent == NONE and content in self._takers:
+            self._takers[content].append(call)
 
     def _explain(self, slot: int, maker: int, content: int, is_fatal: bool) -> Origin:
         log, scope = self._log, self._scopes.get(maker) or _Scope()
@@ -239,7 +240,7 @@ class OriginTracker:
     def _matters(self, taint: _Taint, takers: list[int], eager: bool) -> bool:
         """Outside modules, a NaN matters if it is an end result, such as the loss."""
         log, origin = self._log, taint.origin
-        if origin.maker == NONE or origin.standing is Standing.INTENDED:
+        if origin.confirmed or origin.maker == NONE or origin.standing is Standing.INTENDED:
             return False
         is_doubtful = eager or not taint.is_fatal or intent.is_placeholder(log, origin.maker)
         if is_doubtful and not _is_scalar(log, taint.slot):
