@@ -66,7 +66,7 @@ def test_leaves_the_cache_that_generate_returned():
     with tracemodel.trace() as run:
         ids = models.tokens()
         cache = next(one for one in model(ids).values() if not torch.is_tensor(one))
-        model(ids[:, :1], past_key_values=cache)
+        model(ids[:, :1], cache=cache)
     keys = cache.layers[1].keys.clone()
     run["model.layers.1", 1].replay()
     run["", 1].replay()
@@ -164,7 +164,7 @@ def test_activations_and_caches_are_not_kept_alive():
     with tracemodel.trace() as run:
         x = model.model.embed_tokens(models.tokens())
         cache = next(one for one in model(inputs_embeds=x).values() if not torch.is_tensor(one))
-        model(models.tokens(1), past_key_values=cache)
+        model(models.tokens(1), cache=cache)
     references = [weakref.ref(one) for one in (x, cache, cache.layers[0].keys)]
     del x, cache
     assert [one() for one in references] == [None] * 3

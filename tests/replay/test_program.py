@@ -210,3 +210,13 @@ def test_export_refuses_other_weights_and_other_peoples_files(tmp_path):
     with pytest.raises(ReplayError, match="no longer gives the recorded output"):
         call.export(tmp_path)
     assert (list(tmp_path.iterdir()), mine.read_text()) == ([mine], "print(1)")
+
+
+def test_a_generator_is_bound_to_a_program_but_cannot_be_exported(tmp_path):
+    with tracemodel.trace() as run:
+        noise = models.Apply(lambda source: torch.rand(3, generator=source))
+        expected = noise(torch.Generator().manual_seed(3))
+    program = run.calls[0].program()
+    assert same([program(), program()], [expected, expected])
+    with pytest.raises(ReplayError, match="no dense tensor"):
+        run.calls[0].export(tmp_path)

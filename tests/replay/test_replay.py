@@ -427,3 +427,18 @@ def test_with_the_cpu_standing_in_for_an_accelerator(monkeypatch):
     assert same([call.replay(), call.output.materialize()], [expected[call.path][11]] * 2)
     cache_bytes = 2 * 17 * 16 * 4
     assert run._log.store.memory_bytes < 2 * cache_bytes
+
+
+def test_a_loaded_trace_gives_back_plain_arguments(tmp_path):
+    plain = [
+        -float("inf"),
+        torch.float16,
+        torch.device("cpu"),
+        torch.Size([2]),
+        ...,
+        {"a": (1, "b")},
+    ]
+    with tracemodel.trace() as run:
+        nn.Identity()(plain)
+    call = tracemodel.load(run.save(tmp_path / "run")).calls[0]
+    assert call.replay(module=nn.Identity()) == plain
