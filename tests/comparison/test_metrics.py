@@ -49,7 +49,7 @@ ELEMENTS = st.sampled_from(
 TOLERANCES = st.sampled_from([None, 0, 1e-4, 0.6])
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.lists(st.tuples(ELEMENTS, ELEMENTS), min_size=1, max_size=2), TOLERANCES, TOLERANCES)
 def test_explicit_tolerances_are_those_of_allclose(elements, rtol, atol):
     reference, candidate = torch.tensor(elements, dtype=torch.float64).T

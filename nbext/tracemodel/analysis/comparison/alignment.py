@@ -14,7 +14,7 @@ _CLOSE = 0.03
 """Summaries nearer than this may be of the same tensor, even in half precision."""
 _REACH = 24
 """How many calls out of order a counterpart is looked for."""
-_ANCHOR_SCORE = 20.0
+_ANCHOR_SCORE = 40.0
 
 
 class _Likeness(NamedTuple):
@@ -173,6 +173,8 @@ class Aligner:
             | (same_type & (ours == theirs) & (same_input | same_path))
         ) & (~(reference.is_op[left] | candidate.is_op[right]) | same_type)
         structure = 2 * same_weights + same_size + same_rank + 1.5 * same_type
+        # Layers with weights are the landmarks: wrappers and activations come and go.
+        structure += 8 * (same_weights & same_rank & reference.is_leaf[left])
         structure += self._is_listed[0][left] & self._is_listed[1][right]
         score = structure + same_name + same_path + _closeness(inputs) + _closeness(outputs)
         return _Likeness(score * possible, inputs, outputs, same_name & same_size & same_type)

@@ -58,6 +58,9 @@ class Locator:
         self._values = reference.values[rows["reference"]], candidate.values[rows["candidate"]]
         self._by_value = Groups(self._values[0]), Groups(self._values[1])
         self._is_inner = reference.is_op[pairs.reference] & (pairs.parent != NONE)
+        self._is_layer = (reference.is_leaf & (reference.own_weights > 0))[pairs.reference]
+        self._layers = np.flatnonzero(self._is_layer)
+        self._layer_starts = self._enters[self._layers]
         # The extra cell is for `NONE`: no code surrounds the outermost calls.
         self._is_twin = pairs.same_code & np.append(pairs.same_code, True)[pairs.parent]
         self._crashed = reference.crashed[pairs.reference] != candidate.crashed[pairs.candidate]
@@ -130,6 +133,8 @@ class Locator:
         users = [self._next_use(row, side) for side in (0, 1)]
         if any(user != NONE and self._rows["state"][user] == State.AGREES for user in users):
             return True
+        if not self._is_layer[pair] and self._is_undone_next(pair, error):
+            return True
         # A norm hides a wrong scale from its own output, but not from the residual around it.
         is_rescaled = cells["cosine"] > 0.999
         near = [] if is_rescaled else [self._rows["pair"][one] for one in users if one != NONE]
@@ -139,14 +144,30 @@ class Locator:
         if parent != NONE and self._ends_in_agreement(parent):
             near.append(parent)
         # A small effect must not excuse the same class with other weights.
-        has_weights = self._reference.own_weights[self._pairs.reference[pair]] > 0
-        is_strict = self._pairs.same_code[pair] and has_weights and not is_rescaled
+        is_strict = self._pairs.same_code[pair] and self._is_layer[pair] and not is_rescaled
         if self._any_agrees(near, within=error / (1000 if is_strict else 20)):
             return True
+        return self._any_agrees(self._around(pair), within=error / 1000)
+
+    def _is_undone_next(self, pair: int, error: float) -> bool:
+        """As when one side's wrapper ends before an activation, and the other's after it."""
+        position = np.searchsorted(self._layer_starts, self._exits[pair])
+        if position == len(self._layers):
+            return self._any_agrees(self._around(pair), within=error / 5)
+        row = self._main_row(self._layers[position])
+        if row == NONE or self._rows["state"][row] != State.AGREES:
+            return False
+        # A parallel branch starts from a value that was there before.
+        origin = self._rows[self._by_value[0][self._values[0][row]][0]]
+        seen_at = (self._exits if origin["role"] == Role.OUTPUT else self._enters)[origin["pair"]]
+        return bool(seen_at > self._enters[pair] and self._rows["relative_error"][row] < error / 5)
+
+    def _around(self, pair: int) -> list[int]:
+        """From the pair's parent out to its root."""
         around = []
-        while (pair := self._pairs.parent[pair]) != NONE:
+        while (pair := int(self._pairs.parent[pair])) != NONE:
             around.append(pair)
-        return self._any_agrees(around, within=error / 1000)
+        return around
 
     def _is_other_layer(self, pair: int) -> bool:
         """As a batch norm against the identity that stands for it once it is folded away."""
@@ -186,8 +207,7 @@ class Locator:
         """An input can reach a call's own code unseen, as a mask that one side leaves out does."""
         if not len(self._children[pair]):
             return None
-        while self._pairs.parent[pair] != NONE:
-            pair = int(self._pairs.parent[pair])
+        pair = [pair, *self._around(pair)][-1]
         row = self._tainted_input(pair)
         return None if row == NONE else Culprit("input", pair, row)
 

@@ -111,7 +111,9 @@ def _grounds(outcome: Outcome) -> str:
         words = f" bit for bit in {calls}"
     else:
         errors = rows["relative_error"]
-        largest = errors[~(errors > rows["tolerance"]) & (rows["role"] == Role.OUTPUT)].max(initial=0)
+        largest = errors[~(errors > rows["tolerance"]) & (rows["role"] == Role.OUTPUT)].max(
+            initial=0
+        )
         words = f" in {calls}"
         words += f", with a relative error of at most {number(largest)}" if largest else ""
     if (rows["role"] == Role.GRAD).any():
