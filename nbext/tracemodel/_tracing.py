@@ -8,7 +8,6 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from types import FrameType, TracebackType
 
-import torch
 from torch import nn
 
 from tracemodel._trace import Trace
@@ -88,7 +87,7 @@ class Tracing:
     def start(self) -> Trace:
         if self._recorder is not None:
             raise TracemodelError("This trace is already running. Call tracemodel.trace() again.")
-        log, variables = _new_log(), Variables(_users_frame())
+        log, variables = Log(), Variables(_users_frame())
         recording = Recording(log, self._options)
         self._trace = Trace(log, recording)
         try:
@@ -158,10 +157,3 @@ def _users_frame() -> FrameType | None:
     return next(
         (f for f, file in files if not is_hidden(file) and file != contextlib.__file__), None
     )
-
-
-def _new_log() -> Log:
-    distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized():
-        return Log(distributed.get_rank(), distributed.get_world_size())
-    return Log()

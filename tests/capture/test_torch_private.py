@@ -149,3 +149,33 @@ def test_registered_operators():
 def test_dispatch_files_exist():
     folder = Path(torch.__file__).parent
     assert [file for file in torch_private.DISPATCH_FILES if not (folder / file).exists()] == []
+
+
+def test_versions_schemas_and_modes():
+    tensor, seen = torch.ones(2), []
+    assert torch_private.version_of(tensor.add_(1)) == 1
+    with torch.inference_mode():
+        assert torch_private.version_of(torch.ones(2)) is None
+    norm = nn.BatchNorm1d(2)
+    torch_private.buffer_table(norm)["running_mean"] = tensor
+    assert norm.running_mean is tensor
+    written = torch_private.written_arguments(torch.ops.aten.add.out, (1, 2), {"out": 3})
+    assert written == [3]
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args)
+
+    class Operators(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args)
+
+    with Functions(), torch_private.without_function_modes():
+        torch.sin(tensor)
+        with torch_private.with_function_modes():
+            torch.cos(tensor)
+    with Operators():
+        torch.tan(tensor)
+    assert seen == [torch.cos, torch.ops.aten.tan.default]

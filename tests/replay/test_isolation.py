@@ -15,8 +15,7 @@ from torch import nn
 import tracemodel
 from tests import models
 from tests.replay.oracle import case, generate, same, tensors
-from tracemodel.capture.torch_private import function_modes, without_function_modes
-from tracemodel.replay import torch_private
+from tracemodel.capture.torch_private import function_modes
 
 ACTIONS = {
     "replay": lambda call: call.replay(),
@@ -197,33 +196,3 @@ def test_tracing_imports_nothing_that_only_a_replay_needs():
         "sys.exit(bool({'torch._dynamo', 'tracemodel.replay.graphing'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-def test_private_names_of_torch():
-    tensor, seen = torch.ones(2), []
-    assert torch_private.version_of(tensor.add_(1)) == 1
-    with torch.inference_mode():
-        assert torch_private.version_of(torch.ones(2)) is None
-    norm = nn.BatchNorm1d(2)
-    torch_private.buffer_table(norm)["running_mean"] = tensor
-    assert norm.running_mean is tensor
-    written = torch_private.written_arguments(torch.ops.aten.add.out, (1, 2), {"out": 3})
-    assert written == [3]
-
-    class Functions(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args)
-
-    class Operators(torch_private.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args)
-
-    with Functions(), without_function_modes():
-        torch.sin(tensor)
-        with torch_private.with_function_modes():
-            torch.cos(tensor)
-    with Operators():
-        torch.tan(tensor)
-    assert seen == [torch.cos, torch.ops.aten.tan.default]

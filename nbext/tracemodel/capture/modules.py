@@ -185,7 +185,7 @@ def _is_short_tuple(item: object) -> bool:
 def _writes_infinity(module: nn.Module, settings: dict[str, str]) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return bool(re.search(r"\binf\b", getattr(module, "code", "")))
-    kind = type(module)
+    kind: Any = type(module)
     return "-inf" in settings.values() or _forward_writes_infinity(kind, kind.forward)
 
 

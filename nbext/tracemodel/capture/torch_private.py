@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 _functorch: Any = _C._functorch
@@ -25,6 +25,7 @@ REGISTRATION_HOOKS: tuple[dict[Any, Any], ...] = (
 """Filled directly, since an interrupt could lose the handle that the public functions return."""
 
 without_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+with_function_modes: Callable[[], Any] = _C._EnableTorchFunction
 is_transformed: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
@@ -60,23 +61,6 @@ DISPATCH_FILES = (
     "distributed/c10d_logger.py",
 )
 """Within torch, the files whose frames only pass a call on."""
-
-
-@contextmanager
-def hidden() -> Iterator[None]:
-    """Compute where no mode, transform, autocast or autograd can see or alter it.
-
-    Selective checkpointing, for one, counts the operators it sees, and gives wrong gradients if
-    ours are among them.
-    """
-    with (
-        _C.DisableTorchFunction(),
-        _C._DisableTorchDispatch(),
-        _C._DisableFuncTorch(),
-        _C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
 
 
 _OUT_OF_SIGHT = reduce(
@@ -256,3 +240,25 @@ def registered_operator(function: Any) -> tuple[str, list[str]] | None:
         names = [argument.name for argument in function._schema.arguments]
         return str(function.overloadpacket), names
     return (str(function), []) if isinstance(function, torch._ops.OpOverloadPacket) else None
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts most writes to the tensor. An inference tensor counts none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """The module's buffers by name, to be written to without any hook or check."""
+    return module._buffers
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator of `torch.ops` declares that it writes to."""
+    return [
+        args[position] if position < len(args) else kwargs.get(parameter.name)
+        for position, parameter in enumerate(operator._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+    ]

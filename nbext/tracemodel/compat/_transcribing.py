@@ -79,7 +79,7 @@ class _Printer:
     def _tensor(self, live: Tensor) -> Printed:
         slot = self._slots[id(live)]
         try:
-            with torch_private.hidden():
+            with torch_private.without_function_modes(), torch_private.out_of_sight():
                 tensor = elements.unwrap(live)
                 if not tensor.is_meta:
                     # Raises for what cannot be read safely, such as a tensor with freed memory.
@@ -103,7 +103,11 @@ def _key(key: object) -> object:
 
 def _text(item: object) -> str:
     try:
-        with torch_private.hidden(), printing.scientific():
+        with (
+            torch_private.without_function_modes(),
+            torch_private.out_of_sight(),
+            printing.scientific(),
+        ):
             text = repr(item)
     except Exception:
         return f"{type(item).__name__}(…)"

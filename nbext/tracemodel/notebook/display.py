@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
-from IPython.display import display, publish_display_data
+from IPython.display import publish_display_data
 
 from tracemodel.analysis import captions, text
 from tracemodel.analysis.excerpt import excerpt
@@ -17,7 +17,9 @@ from tracemodel.capture.threads import unobserved
 from tracemodel.notebook.static_html import render_html
 
 if TYPE_CHECKING:
+    from tracemodel._comparison import Comparison
     from tracemodel._trace import Trace
+    from tracemodel.notebook.served import ServedWidget
 
 _UNPRUNED_PAGE = 2000
 """Outputs are saved with the notebook, so even an unpruned one has a limit."""
@@ -33,15 +35,36 @@ def show(trace: Trace, prune: bool = True) -> None:
         token = ""
         if len(trace.calls) and _reaches_browser(kernel):
             with _reporting("the widget"):
-                token = _show_widget(trace, prune)
+                from tracemodel.notebook.widget import widget_for
+
+                token = _show_widget(widget_for(trace, prune), repr(trace))
         _show_static(trace, prune, token)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    """As `show` does for a trace."""
+    from tracemodel.notebook.static_comparison import render_comparison
+
+    kernel = getattr(get_ipython(), "kernel", None)
+    with _reporting("the comparison"), unobserved():
+        if kernel is None:
+            print(comparison)
+            return
+        token = ""
+        if _reaches_browser(kernel):
+            with _reporting("the widget"):
+                from tracemodel.notebook.comparison_widget import widget_for
+
+                token = _show_widget(widget_for(comparison), repr(comparison))
+        html = render_comparison(comparison._outcome, comparison._conclusion, token)
+        publish_display_data({"text/html": html, "text/plain": str(comparison)})
 
 
 def show_against(reference: Trace, candidate: Trace) -> None:
     from tracemodel._comparison import compare
 
     with _reporting("the comparison"):
-        display(compare(reference, candidate))
+        show_comparison(compare(reference, candidate))
 
 
 def _reaches_browser(kernel: Any) -> bool:
@@ -49,13 +72,10 @@ def _reaches_browser(kernel: Any) -> bool:
     return not type(kernel).__module__.startswith("ipyparallel.")
 
 
-def _show_widget(trace: Trace, prune: bool) -> str:
-    from tracemodel.notebook.widget import widget_for
-
-    widget = widget_for(trace, prune)
+def _show_widget(widget: ServedWidget, caption: str) -> str:
     bundle: Any = widget._repr_mimebundle_()
     data, metadata = bundle if isinstance(bundle, tuple) else (bundle, {})
-    publish_display_data({**data, "text/plain": captions.sentence_of(repr(trace))}, metadata)
+    publish_display_data({**data, "text/plain": captions.sentence_of(caption)}, metadata)
     return str(widget.token)
 
 

@@ -16,8 +16,8 @@ from tracemodel.capture.options import Options
 from tracemodel.capture.recorder import Recorder
 from tracemodel.capture.surroundings import Variables
 from tracemodel.capture.threads import this_thread
+from tracemodel.capture.torch_private import with_function_modes
 from tracemodel.replay.recording import Recording, SnapshotListener
-from tracemodel.replay.torch_private import with_function_modes
 
 
 class _Stage(threading.local):

@@ -87,7 +87,7 @@ def export(recording: Recording, row: int, path: str | os.PathLike[str]) -> Path
     program = program_of(recording, row)
     _check_operators(program)
     groups = _tensor_groups(program, _recorded_outputs(recording, row, program))
-    with torch_private.hidden():
+    with torch_private.without_function_modes(), torch_private.out_of_sight():
         stored = {
             f"{group}/{name}": storable(copy_to_host(tensor))
             for group, tensors in groups.items()

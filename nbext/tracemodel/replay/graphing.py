@@ -21,11 +21,11 @@ from tracemodel.analysis.wording import tensor_type
 from tracemodel.capture import elements, modules, torch_private
 from tracemodel.capture.stacks import is_hidden
 from tracemodel.capture.surroundings import frames_from, self_of
+from tracemodel.capture.torch_private import TorchDispatchMode, written_arguments
 from tracemodel.log.errors import ReplayError
 from tracemodel.replay.freezing import Frozen, freeze
 from tracemodel.replay.preserving import tensors_in
 from tracemodel.replay.rerun import output_tensors
-from tracemodel.replay.torch_private import TorchDispatchMode, written_arguments
 from tracemodel.replay.visiting import Visit
 
 _LITERALS = (
@@ -141,7 +141,7 @@ class _Builder:
     def add_export(self, tensor: Tensor) -> None:
         """The call turns this tensor into Python or NumPy numbers."""
         self._place = self._running_line()
-        with torch_private.hidden():
+        with torch_private.without_function_modes(), torch_private.out_of_sight():
             recorded = tensor.detach().clone()
         equal = self._node(torch.equal, (self._lowered(tensor), self._lowered(recorded)))
         self._add_branch(equal, True)
@@ -311,7 +311,11 @@ class _Functions(TorchFunctionMode):
 
 def snapshot_of(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
     """Copies with the same strides and shared memory. Parameters are not copied."""
-    with torch_private.hidden(), torch.inference_mode(False):
+    with (
+        torch_private.without_function_modes(),
+        torch_private.out_of_sight(),
+        torch.inference_mode(False),
+    ):
         plain = {
             key: one.detach() if isinstance(one, Tensor) else one
             for key, one in tensors.items()
@@ -334,7 +338,7 @@ def _storage_of(tensor: Tensor) -> int:
 
 
 def _type_of(tensor: Tensor) -> str:
-    with torch_private.hidden():
+    with torch_private.without_function_modes(), torch_private.out_of_sight():
         return tensor_type(elements.signature_of(tensor))
 
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.capture.surroundings import attributes_of
+from tracemodel.capture.torch_private import version_of
 from tracemodel.replay.modes import random_state, set_random_state
-from tracemodel.replay.torch_private import version_of
 
 _DEEPEST = 6
 """Levels of containers and objects searched beneath a module or an argument."""
@@ -84,7 +84,7 @@ def preserved(
             undo.callback(set_random_state, random_state())
         containers: list[tuple[Any, list[Any]]] = []
         undo.callback(_refill_all, containers)
-        with torch_private.hidden():
+        with torch_private.without_function_modes(), torch_private.out_of_sight():
             for _, item in reachable({str(n): one for n, one in enumerate(subjects)}):
                 kind = type(item)
                 if issubclass(kind, _MUTABLE):
@@ -135,7 +135,11 @@ def _preserve_tensor(tensor: Tensor, undo: ExitStack, weights: Container[int]) -
 def _rewrite(tensor: Tensor, copy: Tensor) -> None:
     if fingerprint_of(tensor) != fingerprint_of(copy):
         # Through `data`, since a graph of the user's may have saved this tensor.
-        with torch_private.hidden(), torch.inference_mode(tensor.is_inference()):
+        with (
+            torch_private.without_function_modes(),
+            torch_private.out_of_sight(),
+            torch.inference_mode(tensor.is_inference()),
+        ):
             if tensor.shape == copy.shape:
                 tensor.data.copy_(copy)
             else:

@@ -47,7 +47,11 @@ class Recomputer:
         except ReplayError as reason:
             obstacle = str(reason).removesuffix(why_missing).strip()
             raise TensorUnavailable(f"It cannot be recomputed. {obstacle} {why_missing}") from None
-        with torch_private.hidden(), torch.inference_mode(False):
+        with (
+            torch_private.without_function_modes(),
+            torch_private.out_of_sight(),
+            torch.inference_mode(False),
+        ):
             copies = {name: part.clone() for name, part in parts.items()}
             return join(copies, log.signature_of(row.value))
 
@@ -170,7 +174,7 @@ class _Harvest(rerun.Follower):
 
 
 def _parts_of(tensor: Tensor) -> Parts:
-    with torch_private.hidden():
+    with torch_private.without_function_modes(), torch_private.out_of_sight():
         parts = elements.content_of(elements.unwrap(tensor)).parts
         return {name: copy_to_host(part) for name, part in parts.items()}
 

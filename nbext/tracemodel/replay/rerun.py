@@ -59,7 +59,7 @@ def function_of(subject: Any, *, is_direct: bool = False) -> Callable[..., Any]:
     def on_copies(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         # An optimizer's `add_` must not move the weights once more.
-        with torch_private.hidden():
+        with torch_private.without_function_modes(), torch_private.out_of_sight():
             writes = subject.type.endswith("_") or subject.type == "setitem" or "out" in kwargs
             args = tuple(map(_unshared, args)) if writes else args
         return operator(*args, **kwargs)

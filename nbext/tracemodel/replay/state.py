@@ -17,11 +17,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracemodel.capture import elements, torch_private
 from tracemodel.capture.modules import joined
+from tracemodel.capture.torch_private import buffer_table, version_of
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.replay.freezing import Frozen, TooLarge, freeze
 from tracemodel.replay.preserving import Stamp, stamp_of
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping
-from tracemodel.replay.torch_private import buffer_table, version_of
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
 _SCALARS = frozenset({type(None), bool, int, float, str})

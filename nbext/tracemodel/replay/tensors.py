@@ -96,7 +96,7 @@ class TensorKeeping:
         """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
         growing, self._growing = self._growing, []
         if growing:
-            with torch_private.hidden():
+            with torch_private.without_function_modes(), torch_private.out_of_sight():
                 for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
                     self._read_growth(growth, start, whole)
         unsettled, self._unsettled = self._unsettled, []
