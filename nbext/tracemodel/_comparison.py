@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from tracemodel._call import Call
+from tracemodel._ranks import RankedTrace
 from tracemodel._trace import Trace
 from tracemodel.analysis.comparison import report
 from tracemodel.analysis.comparison.outcome import Outcome, compare_sides
@@ -111,6 +112,10 @@ def compare(
     tolerance = _tolerance(rtol, atol)
     with unobserved():
         ours, theirs = _as_trace(reference), _as_trace(candidate)
+        if isinstance(ours, RankedTrace) or isinstance(theirs, RankedTrace):
+            from tracemodel._rank_comparison import compare_ranks
+
+            return compare_ranks((ours, theirs), _side, tolerance, rename)
         return Comparison(
             ours, theirs, compare_sides(_side(ours), _side(theirs), tolerance, rename)
         )

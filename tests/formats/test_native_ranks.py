@@ -13,6 +13,7 @@ from tracemodel import TraceFormatError
 from tracemodel.formats import native
 from tracemodel.formats.native import reading, runs
 from tracemodel.log.log import Log
+from tracemodel.log.rows import Site
 
 
 def part(label, rank, world_size):
@@ -141,3 +142,36 @@ def test_a_real_process_group(tmp_path, monkeypatch, leaving):
     time.sleep(0.05)
     in_processes(lambda rank: work("new", [1], rank), range(2))
     assert labels(tmp_path / "trace") == {1: "new"}
+
+
+def save_span(folder, rank, span, joint=False):
+    log = part(str(span[0]), rank, 2)
+    log.span = span
+    if joint:
+        log.sites.append(Site("op", "", "", "all_reduce", "torch.distributed.all_reduce"))
+    native.write(log, folder)
+
+
+@pytest.mark.parametrize("late", [0, 1.01], ids=["together", "one after the other"])
+def test_a_complete_save_after_a_partial_one(tmp_path, late):
+    save_span(tmp_path, 0, (100, 101))
+    save_span(tmp_path, 0, (110, 111))
+    save_span(tmp_path, 1, (110 + late, 111 + late))
+    assert list(native.read(tmp_path)) == [0, 1]
+    assert native.read(tmp_path)[0].span == (110, 111)
+
+
+def test_a_rank_that_waits_in_its_next_trace_is_not_joined_to_the_last(tmp_path):
+    save_span(tmp_path, 0, (100, 101))
+    save_span(tmp_path, 1, (100, 103))
+    save_span(tmp_path, 0, (101.1, 104))
+    assert labels(tmp_path) == {0: "101.1"}
+
+
+@pytest.mark.parametrize(
+    ("start", "joint", "ranks"), [(103, True, [1]), (103, False, [0, 1]), (200, False, [1])]
+)
+def test_ranks_that_save_alone_at_different_times(tmp_path, start, joint, ranks):
+    save_span(tmp_path, 0, (100, 101), joint)
+    save_span(tmp_path, 1, (start, start + 1), joint)
+    assert list(native.read(tmp_path)) == ranks

@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from tracemodel.analysis.findings import MOST_FINDINGS, Cause
+from tracemodel.analysis.ranks.counterparts import Counterparts
 from tracemodel.analysis.ranks.digest import Digest, Evidence, Fault
 from tracemodel.analysis.wording import count
 from tracemodel.log.log import Log
@@ -92,14 +93,9 @@ class Blame:
 
     def _senders(self, suspect: Culprit, earlier: list[Culprit]) -> Iterator[Culprit]:
         fault = suspect.fault
-        reads_bad_shard = self._reads_bad_shard(fault)
         for one in earlier:
-            is_elsewhere = one.ranks != suspect.ranks
-            # Gradients are summed over the ranks, so one bad step spoils everyone's weights.
-            is_learned = one.fault.passes < fault.passes and reads_bad_shard
-            is_learned |= one.fault.passes < fault.passes and fault.evidence == Evidence.WEIGHT
-            is_gathered = reads_bad_shard and fault.evidence != Evidence.OWN
-            if is_learned or is_gathered or (fault.is_exposed and is_elsewhere):
+            is_sent = fault.is_exposed and one.ranks != suspect.ranks
+            if is_sent or self._came_by_weights(one.fault, fault):
                 yield one
         if fault.slot != NONE and fault.evidence == Evidence.NONE:
             others = (one for one in earlier if suspect.ranks[0] not in one.ranks)
@@ -107,11 +103,17 @@ class Blame:
                 if one.fault.passes == fault.passes and self._shares_tensor(one, suspect):
                     yield one
 
-    def _reads_bad_shard(self, fault: Fault) -> bool:
-        owners = (
-            path.rpartition(".")[0] for one in self._digests.values() for path in one.bad_shards
-        )
-        return fault.slot != NONE and fault.path in owners
+    def _came_by_weights(self, earlier: Fault, fault: Fault) -> bool:
+        if fault.slot == NONE or fault.evidence == Evidence.DATA:
+            return False
+        if earlier.passes == fault.passes:
+            # FSDP gives every rank the bad shard of one.
+            is_gathered = earlier.evidence == Evidence.SHARD and earlier.path == fault.path
+            return is_gathered and fault.evidence != Evidence.SHARD
+        # Gradients are summed over the ranks, so one bad step spoils everyone's weights.
+        prefix = fault.path and fault.path + "."
+        shards = (path for digest in self._digests.values() for path in digest.bad_shards)
+        return fault.evidence == Evidence.WEIGHT or any(path.startswith(prefix) for path in shards)
 
     def _shares_tensor(self, sender: Culprit, receiver: Culprit) -> bool:
         ours, theirs = self._log_of(sender.ranks[0]), self._log_of(receiver.ranks[0])
@@ -169,8 +171,9 @@ def _was_exchanged(sender: Log, sent: Fault, receiver: Log, received: Fault) -> 
     is_plain = site.qualified_name.startswith("torch.nn.modules.") and not site.has_submodules
     if site.kind == "op" or (is_plain and site.type != "SyncBatchNorm") or sent.slot == NONE:
         return False
+    twin = Counterparts(receiver, sender).slot(received.slot)
     row = receiver.values[receiver.slots[received.slot].value]
-    if not row.fingerprint or row.fingerprint not in _fingerprints(sender)[sent.slot :]:
+    if twin == NONE or not row.fingerprint or row.fingerprint != _fingerprints(sender)[twin]:
         return False
     # Tensors of nothing but NaN are equal by chance too.
     return not np.isnan(row.min) or _share_one_model(sender, sent, receiver)
@@ -179,13 +182,10 @@ def _was_exchanged(sender: Log, sent: Fault, receiver: Log, received: Fault) -> 
 def _share_one_model(sender: Log, sent: Fault, receiver: Log) -> bool:
     """Whether both were given the same data, and are not replicas that did the same with it."""
     root = [sent.call, *sender.ancestors_of(sent.call)][-1]
-    inputs, known = sender.slots_of(root, Role.INPUT), _fingerprints(receiver)
-    is_known = np.isin(_fingerprints(sender)[: sent.slot], known)
-    if not inputs or inputs[0] > sent.slot:
-        return False
-    is_output = sender.slots.column("role")[inputs[0] : sent.slot] == Role.OUTPUT
-    outputs = is_known[inputs[0] :][is_output]
-    return bool(is_known[inputs[0] : inputs[0] + 1].all() and not (len(outputs) and outputs.all()))
+    start = next(iter(sender.slots_of(root, Role.INPUT)), sent.slot)
+    is_known = np.isin(_fingerprints(sender)[start : sent.slot], _fingerprints(receiver))
+    outputs = is_known[sender.slots.column("role")[start : sent.slot] == Role.OUTPUT]
+    return bool(is_known[:1].any() and not (len(outputs) and outputs.all()))
 
 
 def _fingerprints(log: Log) -> np.ndarray:

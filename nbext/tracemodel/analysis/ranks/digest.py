@@ -33,11 +33,11 @@ _LOST_CONTACT = re.compile(
 class Evidence(IntEnum):
     """What shows that a fault is a rank's own, from the most to the least."""
 
-    OWN = 0
-    """It was in the rank's data or shard, or the rank raised by itself."""
-    WEIGHT = 1
+    DATA = 0
+    SHARD = 1
+    WEIGHT = 2
     """It was in a weight of which other ranks may have copies."""
-    NONE = 2
+    NONE = 3
 
 
 class Fault(NamedTuple):
@@ -167,13 +167,13 @@ class _Clock:
 def _faults(log: Log, causes: list[Cause]) -> list[Fault]:
     clock, tracker = _Clock(log), OriginTracker(log)
     tracker.advance()
-    origins = {non_finite.describe(log, one): one for one in _blamed(log, tracker, causes)}
+    origins = tracker.faults(eager=True) + tracker.faults()
     faults: list[Fault] = []
     for cause in causes:
         site = log.site_of(cause.call)
         fault = Fault(*cause, call_name(log, cause.call), site.path, NONE, False, 0, 0, 0, 0)
         if cause.kind == "nonfinite":
-            fault = _forward(log, clock, fault, origins[cause.message])
+            fault = _forward(log, clock, fault, _origin_of(log, cause, origins))
         elif cause.kind == "nonfinite_grad":
             fault = _backward(log, clock, fault)
         else:
@@ -182,22 +182,39 @@ def _faults(log: Log, causes: list[Cause]) -> list[Fault]:
     return faults
 
 
-def _blamed(log: Log, tracker: OriginTracker, causes: list[Cause]) -> list[Origin]:
-    """The latest first."""
-    calls, origins = {cause.call for cause in causes}, reversed(tracker.faults(eager=True))
-    return [origin for origin in origins if non_finite.blamed_call(log, origin) in calls]
+def _origin_of(log: Log, cause: Cause, origins: list[Origin]) -> Origin:
+    own = [origin for origin in origins if non_finite.blamed_call(log, origin) == cause.call]
+    return next((one for one in own if non_finite.describe(log, one) == cause.message), own[0])
 
 
 def _forward(log: Log, clock: _Clock, fault: Fault, origin: Origin) -> Fault:
     passes, tick, operators = clock.at_slot(origin.slot)
-    weights = [value for _, value in non_finite.bad_weights(log, origin)]
-    evidence = Evidence.WEIGHT if weights else Evidence.NONE
-    if origin.maker == NONE or any(_is_shard(log, value) for value in weights):
-        evidence = Evidence.OWN
+    evidence = _evidence(log, origin)
     is_sharded = log.signature_of(log.slots[origin.slot].value).sharding is not None
     is_exposed = evidence == Evidence.NONE and (is_sharded or _communicates(log, fault.call))
     fault = fault._replace(slot=origin.slot, is_exposed=is_exposed, evidence=int(evidence))
     return fault._replace(passes=passes, tick=tick, operators=operators)
+
+
+def _evidence(log: Log, origin: Origin) -> Evidence:
+    if origin.maker == NONE:
+        return Evidence.DATA
+    weights = [value for _, value in non_finite.bad_weights(log, origin)]
+    if any(_is_shard(log, value) for value in weights) or _takes_bad_shard(log, origin):
+        return Evidence.SHARD
+    return Evidence.WEIGHT if weights else Evidence.NONE
+
+
+def _takes_bad_shard(log: Log, origin: Origin) -> bool:
+    """Under FSDP an operator is given the gathered weight, and the shard is what was read."""
+    path, inputs = log.site_of(origin.maker).path, log.values_of(origin.maker, Role.INPUT)
+    shapes = [log.signature_of(value).shape for value in inputs.values()]
+    shardings = (
+        log.signature_of(weight.value).sharding
+        for weight in log.bad_weights
+        if weight.start <= origin.slot < weight.end and weight.path.rpartition(".")[0] == path
+    )
+    return any(sharding and sharding.global_shape in shapes for sharding in shardings)
 
 
 def _backward(log: Log, clock: _Clock, fault: Fault) -> Fault:

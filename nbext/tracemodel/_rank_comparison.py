@@ -1,0 +1,135 @@
+"""`compare` where a side has several ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracemodel._comparison import Comparison, Unpaired
+from tracemodel._ranks import RankedTrace
+from tracemodel._trace import Trace
+from tracemodel.analysis.comparison.outcome import compare_sides
+from tracemodel.analysis.comparison.pairing import pair_calls
+from tracemodel.analysis.comparison.passes import pair_passes
+from tracemodel.analysis.comparison.renaming import Rename, renamed_paths
+from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.tolerance import Tolerance
+from tracemodel.analysis.ranks.blame import rank_names
+from tracemodel.analysis.ranks.merging import merged
+from tracemodel.log.errors import OptionError
+from tracemodel.log.rows import NONE
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class RankByRank(Comparison):
+    """It speaks of the rank that diverges first, and its table has the rows of all."""
+
+    def __init__(self, by_rank: dict[int, Comparison]) -> None:
+        rank = min(by_rank, key=lambda rank: _urgency(by_rank[rank]))
+        shown = by_rank[rank]
+        super().__init__(shown._reference, shown._candidate, shown._outcome)
+        self._by_rank = by_rank
+        verdict, first = self._conclusion.verdict, self._conclusion.first
+        alike = [other for other in by_rank if _urgency(by_rank[other]) == _urgency(shown)]
+        where = f"On {rank_names(alike)}: "
+        if self._conclusion.agrees:
+            where = f"All {len(by_rank):,} ranks agree. On rank {rank}: "
+        first = first and first._replace(headline=where + first.headline)
+        self._conclusion = self._conclusion._replace(verdict=where + verdict, first=first)
+
+    @property
+    def unpaired(self) -> Unpaired:
+        each = [comparison.unpaired for comparison in self._by_rank.values()]
+        return Unpaired(*([call for one in each for call in one[side]] for side in (0, 1)))
+
+    def to_dataframe(self) -> pd.DataFrame:
+        from tracemodel.analysis.ranks.stacking import stacked
+
+        by_rank = self._by_rank.items()
+        return stacked([one.to_dataframe().assign(rank=rank) for rank, one in by_rank])
+
+
+def compare_ranks(
+    traces: tuple[Trace, Trace],
+    side_of: Callable[[Trace], Side],
+    tolerance: Tolerance | None,
+    rename: Rename | None,
+) -> Comparison:
+    """Rank by rank if both sides have as many, and otherwise with each side's ranks joined."""
+    ours, theirs = traces
+    is_ranked = isinstance(ours, RankedTrace) and isinstance(theirs, RankedTrace)
+    comparison: Comparison
+    if is_ranked and ours._log.world_size == theirs._log.world_size:
+        by_rank = {}
+        for rank, views in _views_by_rank(traces).items():
+            outcome = compare_sides(side_of(views[0]), side_of(views[1]), tolerance, rename)
+            by_rank[rank] = Comparison(*views, outcome)
+        comparison = RankByRank(by_rank)
+    else:
+        views = _shown(ours), _shown(theirs)
+        sides = _joined(traces, (side_of(views[0]), side_of(views[1])), rename)
+        comparison = Comparison(*views, compare_sides(*sides, tolerance, rename))
+    _note_absent_ranks(comparison, traces)
+    return comparison
+
+
+def _views_by_rank(traces: tuple[Trace, Trace]) -> dict[int, tuple[Trace, Trace]]:
+    ours, theirs = (
+        {view._log.rank: view for view in trace._each()}
+        for trace in traces
+        if isinstance(trace, RankedTrace)
+    )
+    if not ours.keys() & theirs.keys():
+        raise OptionError("The traces have no rank in common. Compare trace.on_rank(n) of each.")
+    return {rank: (view, theirs[rank]) for rank, view in ours.items() if rank in theirs}
+
+
+def _shown(trace: Trace) -> Trace:
+    return trace._view(trace._opening_rank()) if isinstance(trace, RankedTrace) else trace
+
+
+def _joined(
+    traces: tuple[Trace, Trace], sides: tuple[Side, Side], rename: Rename | None
+) -> tuple[Side, Side]:
+    renamed = renamed_paths(rename, sides[0].log, sides[1].log)
+    pairs = pair_calls(*sides, pair_passes(*sides), renamed)
+    calls, joined = (pairs.reference, pairs.candidate), list(sides)
+    for own, trace in enumerate(traces):
+        if isinstance(trace, RankedTrace):
+            log = sides[own].log
+            partners = np.full(len(log.calls), NONE)
+            partners[calls[own]] = calls[1 - own]
+            whole = merged(log, trace._logs.peers(log.rank), joined[1 - own].log, partners)
+            joined[own] = Side(whole, Trace(whole)._materialize, lambda call: {})
+    return joined[0], joined[1]
+
+
+def _urgency(comparison: Comparison) -> tuple[bool, float]:
+    """A difference reaches the other ranks only after it has arisen."""
+    conclusion, reference = comparison._conclusion, comparison._outcome.reference
+    culprit = comparison._outcome.culprit
+    if conclusion.first is None or culprit is None:
+        return conclusion.agrees, math.inf
+    slot = int(comparison._outcome.rows["reference"][culprit.row]) if culprit.row != NONE else NONE
+    if slot == NONE:
+        slot = int(np.argmax(reference.owners >= conclusion.first.reference))
+    # Ranks may differ in their operators, so only the tensors of modules are counted.
+    moment = np.count_nonzero(~reference.is_op[reference.owners[:slot]])
+    return False, float(moment)
+
+
+def _note_absent_ranks(comparison: Comparison, traces: tuple[Trace, Trace]) -> None:
+    """Runs are not known to agree if a rank of either went unseen."""
+    for label, trace in zip(("reference", "candidate"), traces, strict=True):
+        if isinstance(trace, RankedTrace):
+            absent = sorted(set(range(trace._logs.world_size)).difference(trace.ranks))
+            if absent:
+                conclusion = comparison._conclusion
+                opening = "No divergence was found." if conclusion.agrees else conclusion.verdict
+                verdict = f"{opening} The {label} lacks {rank_names(absent)}."
+                comparison._conclusion = conclusion._replace(verdict=verdict, agrees=False)
