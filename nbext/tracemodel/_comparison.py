@@ -24,6 +24,8 @@ from tracemodel.log.errors import OptionError
 if TYPE_CHECKING:
     import pandas as pd
 
+    from tracemodel.notebook.comparison_widget import ComparisonWidget
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -86,11 +88,22 @@ class Comparison:
         if not self._conclusion.agrees:
             raise AssertionError(str(self))
 
+    def widget(self) -> ComparisonWidget:
+        """The interactive view, for use with ipywidgets."""
+        from tracemodel.notebook.comparison_widget import widget_for
+
+        return widget_for(self)
+
     def __str__(self) -> str:
         return report.render(self._outcome, self._conclusion)
 
     def __repr__(self) -> str:
         return f"<Comparison: {self.verdict}>"
+
+    def _ipython_display_(self) -> None:
+        from tracemodel.notebook.display import show_comparison
+
+        show_comparison(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
