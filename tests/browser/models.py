@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
+
+import tracemodel
+from tracemodel.analysis.ranks import digest
+from tracemodel.formats import native
 
 
 class FeedForward(nn.Module):
@@ -68,3 +74,28 @@ def train(model: nn.Module, steps: int) -> None:
         optimizer.zero_grad()
         model(batch()).square().mean().backward()
         optimizer.step()
+
+
+def compared(layers: int = 8, broken: int | None = 5, **options: str) -> tracemodel.Comparison:
+    """Two steps of a model and of its copy, in which one weight of the layer `broken` is off."""
+    model, port = Stack(layers), Stack(layers)
+    if broken is not None:
+        port.layers[broken].mlp.down.bias.data[3] += 0.25
+    with tracemodel.trace(**options) as reference:
+        model(batch()), model(batch() * 2)
+    with tracemodel.trace(**options) as candidate:
+        port(batch()), port(batch() * 2)
+    return tracemodel.compare(reference, candidate)
+
+
+def save_ranks(folder: Path | str, world_size: int, odd: int, missing: int | None = None) -> None:
+    """As if each rank had run the same batch, and the rank `odd` had made NaN in layer 1."""
+    for rank in set(range(world_size)) - {missing}:
+        model = Stack(3, poisoned=1 if rank == odd else None)
+        with tracemodel.trace(model) as run:
+            if rank == odd:
+                # Shifts the ids of this rank's calls against the others'.
+                model.head(batch())
+            model(batch())
+        run._log.rank, run._log.world_size, run._log.span = rank, world_size, None
+        native.write(run._log, Path(folder), digest.encoded(run._log))

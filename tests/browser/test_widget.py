@@ -1,4 +1,4 @@
-"""The widget in a real JupyterLab. One file, so that parallel runs still start one server."""
+"""The widget in a real JupyterLab."""
 
 import csv
 import re
@@ -8,43 +8,17 @@ import torch
 from playwright.sync_api import expect
 from safetensors.torch import load_file
 
+from tests.browser.gestures import (
+    HOSTILE,
+    THREE_STEPS,
+    button,
+    downloaded,
+    hover,
+    line,
+    materialize,
+    selected_name,
+)
 from tests.browser.models import batch
-
-THREE_STEPS = "%%tracemodel run\nmodel = Stack()\nfor scale in (1, 2, 3): model(batch() * scale)"
-HOSTILE = "<img src=x>"
-
-
-def line(widget, label):
-    exact = widget.page.locator(".tm-label").get_by_text(label, exact=True)
-    return widget.get_by_role("treeitem").filter(has=exact)
-
-
-def button(widget, name):
-    return widget.get_by_role("button", name=name, exact=True)
-
-
-def selected_name(widget):
-    return widget.get_by_label("Selected call").locator("strong")
-
-
-def materialize(widget, name):
-    cell = widget.page.locator(".tm-column-name").get_by_text(name, exact=True)
-    widget.get_by_role("row").filter(has=cell).first.get_by_text("Materialize").click()
-    return widget.get_by_label("Materialized tensor")
-
-
-def hover(panel, across, down):
-    canvas = panel.locator("canvas")
-    expect(canvas).to_have_attribute("aria-busy", "false")
-    box = canvas.bounding_box()
-    canvas.hover(position={"x": box["width"] * across, "y": box["height"] * down})
-    return panel.locator(".tm-readout")
-
-
-def downloaded(widget, name):
-    with widget.page.expect_download() as download:
-        button(widget, name).click()
-    return download.value.path()
 
 
 def identity_of(expression, flags=""):
@@ -206,10 +180,10 @@ def test_a_slow_kernel_is_said_and_then_answers(notebook, tmp_path):
     widget, gate = notebook.widget(THREE_STEPS), tmp_path / "gate"
     notebook.run(
         "import os, time\n"
-        "def held(answer=run.widget()._service.tree, **given):\n"
+        "def held(answer=run.widget()._service._own._navigator.tree, **given):\n"
         f"    while not os.path.exists({str(gate)!r}): time.sleep(0.05)\n"
         "    return answer(**given)\n"
-        "run.widget()._service.tree = held"
+        "run.widget()._service._own._navigator.tree = held"
     )
     line(widget, "mlp").click()
     try:

@@ -32,11 +32,11 @@ class Refused(Exception):
     pass
 
 
-def ask(widget, request, **parameters):
+def ask(widget, request, scope=None, **parameters):
     replies = []
     widget.send = lambda content, buffers=(): replies.append((content, buffers))
-    message = json.loads(json.dumps({"id": "1", "request": request, "parameters": parameters}))
-    widget._handle_custom_msg(message, [])
+    message = {"id": "1", "request": request, "parameters": parameters, "scope": scope or {}}
+    widget._handle_custom_msg(json.loads(json.dumps(message)), [])
     ((content, buffers),) = replies
     if "error" in content:
         raise Refused(content["error"])

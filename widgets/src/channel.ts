@@ -1,69 +1,34 @@
-/** Requests to the kernel. The other half is `notebook/channel.py`. */
+/** Typed requests about one trace, rank or comparison, and a memory of their answers. */
 
-import type { AnyModel } from "@anywidget/types";
 import { createContext } from "preact";
-import type { Answer, Requests } from "./protocol";
+import { type Connection, KernelGone } from "./connection";
+import type { Opening, Requests } from "./protocol";
 
 export type Request = keyof Requests;
 export type Given<Name extends Request> = Requests[Name][0];
 export type Result<Name extends Request> = Requests[Name][1];
-export type KernelState = "ready" | "waiting" | "gone";
 
-interface Reply {
-  id: string;
-  result?: object;
-  error?: string;
-}
-
-interface Pending {
-  since: number;
-  resolve: (result: never) => void;
-  reject: (error: Error) => void;
-}
-
-const PATIENCE_MS = 700;
 const MOST_REMEMBERED = 200;
 
-export class KernelGone extends Error {}
-
 export class Channel {
-  state: KernelState = "ready";
-  onState: (state: KernelState) => void = () => {};
-
-  // Every view of a widget hears every reply, so the ids of two views must differ.
-  private readonly prefix = Math.random().toString(36).slice(2);
-  private sent = 0;
-  private readonly pending = new Map<string, Pending>();
   private readonly remembered = new Map<string, unknown>();
-  private readonly firstKernel: HostKernel | null | undefined;
-  private readonly timer = setInterval(() => this.update(), 250);
 
   constructor(
-    private readonly model: AnyModel,
-    answers: Answer[],
+    private readonly connection: Connection,
+    private readonly screen: Opening,
   ) {
-    this.firstKernel = this.hostKernel();
-    for (const { request, parameters, result } of answers) {
+    for (const { request, parameters, result } of screen.answers) {
       this.remembered.set(keyOf(request, parameters), result);
     }
-    model.on("msg:custom", this.receive);
-    model.on("comm_live_update", this.lose);
-    model.on("comm:close", this.lose);
   }
 
-  /** It never times out: the answer comes when the running cell lets it. */
+  /** The channel for another screen of the same widget. */
+  to(screen: Opening): Channel {
+    return new Channel(this.connection, screen);
+  }
+
   ask<Name extends Request>(request: Name, parameters: Given<Name>): Promise<Result<Name>> {
-    this.update();
-    if (this.state === "gone") return Promise.reject(new KernelGone());
-    const id = `${this.prefix}-${this.sent++}`;
-    return new Promise((resolve, reject) => {
-      this.pending.set(id, { since: Date.now(), resolve, reject });
-      try {
-        this.model.send({ id, request, parameters });
-      } catch {
-        this.lose();
-      }
-    });
+    return this.connection.send({ request, parameters, scope: this.screen.scope });
   }
 
   /** Ask, and keep the answer for `recall`. Only for requests that change nothing. */
@@ -78,53 +43,6 @@ export class Channel {
   recall<Name extends Request>(request: Name, parameters: Given<Name>): Result<Name> | undefined {
     return this.remembered.get(keyOf(request, parameters)) as Result<Name> | undefined;
   }
-
-  close(): void {
-    clearInterval(this.timer);
-    this.model.off("msg:custom", this.receive);
-    this.model.off("comm_live_update", this.lose);
-    this.model.off("comm:close", this.lose);
-  }
-
-  private readonly receive = (reply: Reply, buffers: DataView[]) => {
-    const pending = this.pending.get(reply.id);
-    if (!pending) return;
-    this.pending.delete(reply.id);
-    if (reply.error === undefined) pending.resolve({ ...reply.result, buffers } as never);
-    else pending.reject(new Error(reply.error));
-    this.update();
-  };
-
-  private readonly lose = () => {
-    this.enter("gone");
-    for (const pending of this.pending.values()) pending.reject(new KernelGone());
-    this.pending.clear();
-  };
-
-  private update(): void {
-    if (this.state === "gone") return;
-    const kernel = this.hostKernel();
-    const replaced = this.firstKernel && kernel?.id !== this.firstKernel.id;
-    const [oldest] = this.pending.values();
-    if (replaced || /dead|restarting/.test(kernel?.status ?? "")) this.lose();
-    else this.enter(oldest && Date.now() - oldest.since > PATIENCE_MS ? "waiting" : "ready");
-  }
-
-  private enter(state: KernelState): void {
-    if (state === this.state) return;
-    this.state = state;
-    this.onState(state);
-  }
-
-  /** JupyterLab and Notebook 7 show their kernel. Other hosts leave this undefined. */
-  private hostKernel(): HostKernel | null | undefined {
-    return (this.model.widget_manager as { kernel?: HostKernel | null } | undefined)?.kernel;
-  }
-}
-
-interface HostKernel {
-  id: string;
-  status: string;
 }
 
 /** The same text for equal requests, in whatever order their fields were written. */

@@ -1,12 +1,22 @@
-/** What the kernel answers. The handlers are listed in `notebook/service.py`. */
+/** What the kernel answers. The handlers are listed in `notebook/*service.py` and `scopes.py`. */
 
-export interface Requests {
+import type { ComparisonRequests } from "./comparison/protocol";
+
+export interface Requests extends ComparisonRequests {
   tree: [{ view: View; page: number }, Page<Line>];
   reveal: [{ view: View; call: number }, Place];
   step: [{ view: View; selected: number | null; step: number }, Place];
   call: [{ call: number }, CallDetails];
   stack: [{ call: number }, { frames: Frame[] }];
-  tensors: [{ listing: Listing; page: number }, Page<TensorRow>];
+  tensors: [{ listing: Listing; page: number }, Page<TensorRow> & { idle: string[] }];
+  program: [{ call: number }, { source: string }];
+  zoom: [{ call: number }, Screen];
+  unzoom: [{ ticket: string }, object];
+  rank: [{ rank: number; origin: number; view: View; selected: number | null }, Screen];
+  across: [{ call: number; page: number }, Page<Spread> & { absent: string }];
+  shares: [{ call: number; tensor: number; page: number }, Page<Share>];
+  folder: [object, { folder: string; within: string }];
+  save: [{ folder: string; replace: boolean }, { path: string; saved: boolean }];
   magnitudes: [{ step: number | null }, { points: Point[] }];
   gradients: [{ step: number | null }, { points: Point[] }];
   dataframe: [{ listing: Listing }, { variable: string; rows: number }];
@@ -22,6 +32,9 @@ export const PAGE_ROWS = 50;
 /** `null` is unknown. An infinity is spelled out, since JSON has none. */
 export type Figure = number | "Infinity" | "-Infinity" | null;
 
+/** `"some"` is above zero, but by how much is unknown. */
+export type Count = number | "some" | null;
+
 export interface Page<Row> {
   total: number;
   rows: Row[];
@@ -33,7 +46,8 @@ export interface Answer {
   result: unknown;
 }
 
-export interface Screen {
+/** The first screen of any of our widgets. */
+export interface Opening {
   verdict: string;
   tone: "healthy" | "troubled" | "neutral";
   findings: Finding[];
@@ -41,14 +55,27 @@ export interface Screen {
   notices: string[];
   totals: string;
   steps: { first: number; last: number } | null;
-  hasGradients: boolean;
   place: Place;
   answers: Answer[];
+  /** Goes with every request, and says what it is about. */
+  scope: { zoom?: string; rank?: number };
+}
+
+export interface Screen extends Opening {
+  hasGradients: boolean;
+  hasOperators: boolean;
+  /** Whether its calls can be run again. */
+  replays: boolean;
+  ranks: { saved: number[]; worldSize: number } | null;
 }
 
 export interface Finding {
   call: number | null;
+  /** The rank that `call` is on, in a trace of several. */
+  rank?: number;
   message: string;
+  /** Whether running the call again can show it. */
+  forward: boolean;
 }
 
 export interface View {
@@ -79,11 +106,22 @@ interface LineBase extends TreeNode {
   call: number;
   label: string;
   type: string;
-  nonFinite: boolean;
 }
 
-export interface CallLine extends LineBase {
+export interface Single extends LineBase {
   kind: "module" | "op";
+}
+
+export interface Folded extends LineBase {
+  kind: "fold";
+  last: number;
+  count: number;
+}
+
+export type Line = Single | Folded;
+
+export interface CallLine extends Single {
+  nonFinite: boolean;
   weights: string;
   output: string;
   summary: string;
@@ -97,14 +135,9 @@ export interface CallLine extends LineBase {
   opaque: boolean;
 }
 
-export interface FoldLine extends LineBase {
-  kind: "fold";
-  last: number;
-  count: number;
+export interface FoldLine extends Folded {
   strip: { height: Figure; nonFinite: boolean }[];
 }
-
-export type Line = CallLine | FoldLine;
 
 export interface Frame {
   place: string;
@@ -150,17 +183,35 @@ export interface TensorRow {
   shape: string;
   dtype: string;
   device: string;
+  /** Of a DTensor: `Shard(0) of [16, 8]`. */
+  placements: string;
   mean: Figure;
   std: Figure;
   min: Figure;
   max: Figure;
   norm: Figure;
-  zeros: number | null;
-  nan: number | null;
-  inf: number | null;
+  zeros: Count;
+  nan: Count;
+  inf: Count;
   kept: boolean;
   /** Why the values were never read. */
   unread: string | null;
+}
+
+/** One tensor of a call, over all ranks. */
+export interface Spread {
+  tensor: number;
+  role: string;
+  name: string;
+  spread: "replicated" | "sharded" | "partial" | "local" | "unknown";
+  /** `ranks 1 and 3`, or nothing. */
+  disagreeing: string;
+}
+
+/** What one rank has of it. */
+export interface Share extends TensorRow {
+  rank: number;
+  disagrees: boolean;
 }
 
 export interface Point {
@@ -171,6 +222,8 @@ export interface Point {
   height: number | null;
   std: Figure;
   nonFinite: string;
+  /** Names a colour in the styles. */
+  tone?: string;
 }
 
 export interface Distribution {
@@ -184,14 +237,17 @@ export interface Distribution {
   firstInf: number[] | null;
 }
 
-export interface Materialized {
-  slot: number;
+export interface Overview {
   variable: string;
-  code: string | null;
   shape: number[];
   /** `null` if there is nothing to draw. */
   histogram: Distribution | null;
   remark: string;
+}
+
+export interface Materialized extends Overview {
+  slot: number;
+  code: string | null;
 }
 
 export interface Span {

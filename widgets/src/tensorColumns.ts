@@ -1,44 +1,36 @@
-import { brief, exact, grouped } from "./format";
+import { amount, figure, whole, words } from "./cells";
+import type { Column } from "./components/Table";
 import type { TensorRow } from "./protocol";
 
-export interface Column {
-  name: string;
-  numeric: boolean;
-  text: (row: TensorRow) => string;
-  title: (row: TensorRow) => string;
-  style?: (row: TensorRow) => string;
-}
+type Columns = Column<TensorRow>[];
 
-function words(name: "path" | "type" | "role" | "name" | "shape" | "dtype" | "device"): Column {
-  return { name, numeric: false, text: (row) => row[name], title: (row) => row[name] };
-}
+export const TYPED_SHAPE: Column<TensorRow> = {
+  name: "shape",
+  content: (row) => row.dtype + row.shape,
+  title: (row) => `${row.device} ${row.dtype}${row.shape}`,
+};
 
-function statistic(name: "step" | "mean" | "std" | "min" | "max" | "norm"): Column {
-  return {
-    name,
-    numeric: true,
-    text: (row) => (name === "step" ? String(row.step) : brief(row[name])),
-    title: (row) => (row[name] === null ? "" : exact(Number(row[name]))),
-  };
-}
-
-function amount(name: "zeros" | "nan" | "inf"): Column {
-  const alarming = name === "zeros" ? "" : "tm-bad";
-  return {
-    name,
-    numeric: true,
-    text: (row) => (row[name] === null ? "" : grouped(row[name])),
-    title: () => "",
-    style: (row) => (row[name] ? alarming : "tm-faint"),
-  };
-}
-
-export const CALL_COLUMNS = [
-  ...(["role", "name", "shape", "dtype"] as const).map(words),
-  ...(["mean", "std", "min", "max"] as const).map(statistic),
+export const SUMMARY: Columns = [
+  ...(["mean", "std", "min", "max"] as const).map((name) => figure(name)),
   ...(["nan", "inf", "zeros"] as const).map(amount),
-  statistic("norm"),
-  words("device"),
+  figure("norm"),
 ];
 
-export const TRACE_COLUMNS = [words("path"), statistic("step"), ...CALL_COLUMNS, words("type")];
+export const CALL_COLUMNS: Columns = [
+  ...(["role", "name"] as const).map(words),
+  TYPED_SHAPE,
+  ...(["placements", "device"] as const).map(words),
+  ...SUMMARY,
+];
+
+export const TRACE_COLUMNS: Columns = [
+  whole("step"),
+  ...(["role", "name", "shape", "dtype", "placements"] as const).map(words),
+  ...SUMMARY,
+  ...(["device", "type"] as const).map(words),
+];
+
+/** Whether a trace that replays would get it by running its step again. */
+export function isRecomputable({ kept, unread, role }: TensorRow): boolean {
+  return !kept && unread === null && role !== "grad";
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +14,11 @@ from tracemodel.capture.threads import unobserved
 from tracemodel.log.errors import TracemodelError
 
 Json: TypeAlias = dict[str, Any]
+Question: TypeAlias = tuple[str, Json]
+"""A request and its parameters."""
+
+PAGE_ROWS = 50
+_FIRST_SCREEN_BYTES = 70_000
 
 
 @dataclass(frozen=True)
@@ -48,22 +53,25 @@ class RequestWidget(anywidget.AnyWidget):
         if self._own_layout is not None:
             self._own_layout.close()
 
-    def _handlers(self) -> Mapping[str, Handler]:
+    def _handlers(self, scope: Json) -> Mapping[str, Handler]:
+        """`scope` says which part of the subject a request is about, such as a rank."""
         raise NotImplementedError
 
     def _receive(self, _widget: object, message: Any, _buffers: object) -> None:
         if not isinstance(message, dict) or "request" not in message:
             return
         try:
-            reply = self._answer(message["request"], message.get("parameters", {}))
+            reply = self._answer(
+                message["request"], message.get("parameters", {}), message.get("scope", {})
+            )
         except (Exception, KeyboardInterrupt) as error:
             self.send({"id": message.get("id"), "error": describe_error(error)})
         else:
             self.send({"id": message.get("id"), "result": reply.result}, list(reply.buffers))
 
-    def _answer(self, request: str, parameters: Json) -> Binary:
+    def _answer(self, request: str, parameters: Json, scope: Json) -> Binary:
         with unobserved():
-            handler = self._handlers().get(request)
+            handler = self._handlers(scope).get(request)
             if handler is None:
                 raise RequestError(f"The kernel knows no request {request!r}.")
             answer = handler(**parameters)
@@ -71,6 +79,20 @@ class RequestWidget(anywidget.AnyWidget):
         # The browser would drop a message with a NaN in it, and wait for ever.
         json.dumps(reply.result, allow_nan=False)
         return reply
+
+
+def with_answers(
+    screen: Json, handlers: Mapping[str, Handler], questions: Iterable[Question]
+) -> Json:
+    """`screen`, with as many of the answers as a trait has room for."""
+    answers, room = [], _FIRST_SCREEN_BYTES - len(json.dumps(screen))
+    for request, given in questions:
+        answer = {"request": request, "parameters": given, "result": handlers[request](**given)}
+        room -= len(json.dumps(answer))
+        if room < 0:
+            break
+        answers.append(answer)
+    return {**screen, "answers": answers}
 
 
 def describe_error(error: BaseException) -> str:

@@ -29,7 +29,7 @@ def magnitudes(columns: Columns, step: int | None, non_finite: Column) -> list[J
     drawn = floating[columns.values["signature"][values]]
     drawn &= ~np.isin(columns.values["min"][values], _MASK_FILLS)
     heights = np.where(drawn, columns.magnitudes(values), np.nan)
-    return _thinned(columns, slots, _urgency(heights, non_finite[columns.slots["call"][slots]]))
+    return _points(columns, slots, _urgency(heights, non_finite[columns.slots["call"][slots]]))
 
 
 def gradients_by_depth(columns: Columns, step: int) -> list[Json]:
@@ -40,7 +40,7 @@ def gradients_by_depth(columns: Columns, step: int) -> list[Json]:
     if of_outputs.any():
         slots, targets = slots[of_outputs], targets[of_outputs]
     slots = slots[np.argsort(targets, kind="stable")]
-    return _thinned(columns, slots, _norms(columns, slots))
+    return _points(columns, slots, _norms(columns, slots))
 
 
 def gradients_by_step(columns: Columns) -> list[Json]:
@@ -53,7 +53,7 @@ def gradients_by_step(columns: Columns) -> list[Json]:
     norms = _norms(columns, slots)
     starts = np.flatnonzero(np.diff(columns.steps_of(slots), prepend=-1))
     largest = _peaks(norms, starts)
-    return _thinned(columns, slots[largest], norms[largest])
+    return _points(columns, slots[largest], norms[largest])
 
 
 def _norms(columns: Columns, slots: Column) -> Column:
@@ -76,11 +76,16 @@ def _peaks(urgency: Column, starts: Column) -> Column:
     return hits[np.searchsorted(hits, starts)]
 
 
-def _thinned(columns: Columns, slots: Column, urgency: Column) -> list[Json]:
+def thinned(urgency: Column) -> Column:
+    """Few enough positions to draw, each the most urgent among its neighbours."""
     known = np.flatnonzero(urgency >= 0)
     stretches = min(len(known), _MOST_POINTS)
     starts = np.arange(stretches) * len(known) // max(stretches, 1)
-    chosen = known[_peaks(urgency[known], starts)]
+    return known[_peaks(urgency[known], starts)]
+
+
+def _points(columns: Columns, slots: Column, urgency: Column) -> list[Json]:
+    chosen = thinned(urgency)
     pairs = zip(slots[chosen].tolist(), urgency[chosen].tolist(), strict=True)
     return [_point(columns.log, slot, height) for slot, height in pairs]
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
+from tracemodel._ranks import RankedTrace
 from tracemodel.analysis import captions, text
 from tracemodel.analysis.excerpt import excerpt
 from tracemodel.analysis.outline import Outline
 from tracemodel.capture.threads import unobserved
-from tracemodel.notebook.static_html import render_html
+from tracemodel.notebook.static_html import render_html, render_ranks
 
 if TYPE_CHECKING:
     from tracemodel._comparison import Comparison
@@ -85,12 +86,12 @@ def _show_static(trace: Trace, prune: bool, token: str) -> None:
     outline = Outline(log, causes, prune)
     budget = text.PAGE if prune else _UNPRUNED_PAGE
     lines = list(excerpt(outline, captions.blamed(causes), budget))
-    publish_display_data(
-        {
-            "text/html": render_html(outline, causes, lines, token),
-            "text/plain": text.render_lines(log, causes, lines),
-        }
-    )
+    if isinstance(trace, RankedTrace):
+        html, plain = render_ranks(trace, outline, lines, token), trace.tree(prune)
+    else:
+        html = render_html(outline, causes, lines, token)
+        plain = text.render_lines(log, causes, lines)
+    publish_display_data({"text/html": html, "text/plain": plain})
 
 
 @contextmanager

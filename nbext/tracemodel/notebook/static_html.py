@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from typing import TYPE_CHECKING
 
 from tracemodel.analysis import captions, findings
 from tracemodel.analysis.captions import Caption, Captions
 from tracemodel.analysis.excerpt import Line
 from tracemodel.analysis.outline import Outline, Row
 from tracemodel.log.rows import NONE
+
+if TYPE_CHECKING:
+    from tracemodel._ranks import RankedTrace
 
 # Colours are inherited or see-through, so that they suit every theme. Where an untrusted notebook
 # drops the style, the spaces between the spans keep the text readable.
@@ -27,6 +31,7 @@ _STYLE = (
     ".tracemodel-static .tm-static-cause{background:#f443;font-weight:bold}"
     "</style>"
 )
+_MOST_NOTICES = 20
 _CLOSE_LEVEL = "</div></details>"
 _DEEPEST_NESTING = 60
 """Browsers and sanitizers give up on deeper markup, so lines below this are listed flat."""
@@ -35,19 +40,43 @@ _DEEPEST_NESTING = 60
 def render_html(
     outline: Outline, causes: Sequence[findings.Cause], lines: Iterable[Line], token: str = ""
 ) -> str:
-    """The live widget with this `token` hides the result."""
     log = outline.log
     verdict = findings.verdict(log, list(causes))
     remarks = [*captions.details(verdict, causes), *captions.notices(log)]
+    body = _body(captions.totals(log), outline, lines)
+    return page(f"{'⚠ ' if causes else ''}{verdict}", remarks, body, token)
+
+
+def render_ranks(run: RankedTrace, outline: Outline, lines: Iterable[Line], token: str) -> str:
+    """What is said of the whole run, above the tree of one rank."""
+    blame, log = run._logs.blame(), outline.log
+    causes = [blame.cause(culprit, culprit.ranks[0]) for culprit in blame.culprits]
+    remarks = [*captions.details(run.verdict, causes), *rank_notices(run)]
+    totals = f"Rank {log.rank} of {run._logs.world_size:,}: {captions.totals(log)}"
+    body = _body(totals, outline, lines)
+    return page(f"{'⚠ ' if causes else ''}{run.verdict}", remarks, body, token)
+
+
+def rank_notices(run: RankedTrace) -> list[str]:
+    """The last are those on missing ranks, which matter most."""
+    return [f"Note: {captions.sentence_of(notice)}" for notice in run.notices[-_MOST_NOTICES:]]
+
+
+def page(verdict: str, remarks: Iterable[str], body: Iterable[str], token: str) -> str:
+    """Only `body` is markup. The live widget with this `token` hides the result."""
     parts = [
         f'<div class="tracemodel-static" data-trace="{escape(token)}">{_STYLE}',
-        f"<div><b>{'⚠ ' if causes else ''}{_text(captions.sentence_of(verdict))}</b></div>",
+        f"<div><b>{_text(captions.sentence_of(verdict))}</b></div>",
         *(f'<div class="tm-static-text">{_text(remark)}</div>' for remark in remarks),
     ]
-    if len(outline):
-        parts.append(f'<div class="tm-static-faint">{captions.totals(log)}</div>')
-        parts += ['<div class="tm-static-tree">', *_tree(outline, lines), "</div>"]
-    return "".join(parts) + "</div>"
+    return "".join([*parts, *body, "</div>"])
+
+
+def _body(totals: str, outline: Outline, lines: Iterable[Line]) -> list[str]:
+    if not len(outline):
+        return []
+    caption = f'<div class="tm-static-faint">{totals}</div>'
+    return [caption, '<div class="tm-static-tree">', *_tree(outline, lines), "</div>"]
 
 
 def _tree(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
@@ -59,7 +88,7 @@ def _tree(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
         yield _CLOSE_LEVEL * (levels - depth)
         levels = depth
         row = line.entry if isinstance(line.entry, Row) else None
-        content = _content(words.of(line), culprit=row is not None and row.culprit)
+        content = line_content(words.of(line), culprit=row is not None and row.culprit)
         if row is None or not line.open or depth == _DEEPEST_NESTING:
             yield f'<div class="tm-static-leaf">{content}</div>'
             continue
@@ -69,7 +98,7 @@ def _tree(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
     yield _CLOSE_LEVEL * levels
 
 
-def _content(caption: Caption, culprit: bool) -> str:
+def line_content(caption: Caption, culprit: bool) -> str:
     cells = (
         (caption.type, ' class="tm-static-faint"'),
         (caption.output, ""),

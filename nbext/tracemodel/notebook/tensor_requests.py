@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 class TensorRequests:
     def __init__(self, trace: Trace, downloads: Downloads) -> None:
-        self._trace = trace
         self._log = trace._log
         self._downloads = downloads
         self._viewer = Viewer(trace._materialize)
@@ -29,7 +28,6 @@ class TensorRequests:
         return {
             **picture,
             "slot": slot,
-            "code": variables.tensor_code(self._trace, slot),
             "variable": variables.bind(variables.tensor_name(self._log, slot), tensor),
         }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tracemodel.analysis.wording import call_name, module_name, short_dtype
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, Role, Signature
+from tracemodel.log.rows import NONE, SOME, Role, Signature
 from tracemodel.notebook.channel import Json, RequestError
 from tracemodel.notebook.columns import Column, Columns
 
@@ -32,6 +32,8 @@ class TensorListing:
         descending: bool = False,
     ) -> None:
         self._log = columns.log
+        self._columns = columns
+        self._call = call
         self._slots = _slots(columns, call, text)
         keys = _sort_keys(columns, sort or ("call" if call is None else "role"), self._slots)
         keys = np.clip(-keys if descending else keys, -_LARGEST, _LARGEST)
@@ -41,10 +43,23 @@ class TensorListing:
     def page(self, offset: int, count: int) -> Json:
         slots = self._slots[sorted_slice(self._keys, offset, offset + count)].tolist()
         rows = [tensor_row(self._log, slot) for slot in slots]
-        return {"total": len(self._slots), "rows": rows}
+        return {"total": len(self._slots), "rows": rows, "idle": self._idle_columns()}
 
     def slots(self) -> Column:
         return self._slots[np.argsort(self._keys, kind="stable")]
+
+    def _idle_columns(self) -> list[str]:
+        """Those that tell nothing here. Among all tensors the counts stay, to sort by."""
+        log, cells = self._log, self._columns.values
+        signatures, idle = list(log.signatures), []
+        if self._call is not None:
+            values = self._columns.slots["value"][self._slots]
+            signatures = [signatures[one] for one in np.unique(cells["signature"][values])]
+            # Of a value that was never read, the row says just that.
+            values = values[(cells["note"][values] == NONE) | (cells["nan"][values] != NONE)]
+            idle = [name for name in _COUNTS if not cells[name][values].any()]
+            idle += ["device"] if len({one.device for one in signatures}) <= 1 else []
+        return idle if any(one.sharding for one in signatures) else [*idle, "placements"]
 
 
 def sorted_slice(keys: Column, start: int, stop: int) -> Column:
@@ -90,8 +105,9 @@ def tensor_row(log: Log, slot: int) -> Json:
         "shape": _shape(signature),
         "dtype": short_dtype(signature.dtype),
         "device": signature.device,
+        "placements": _placements(signature),
         **{name: json_number(getattr(row, name)) for name in _STATISTICS},
-        **{name: None if getattr(row, name) == NONE else getattr(row, name) for name in _COUNTS},
+        **{name: json_count(getattr(row, name)) for name in _COUNTS},
         "kept": value in log.store,
         "unread": None if row.note == NONE or value in log.store else log.names[row.note],
     }
@@ -104,9 +120,19 @@ def json_number(number: float) -> float | str | None:
     return None if math.isnan(number) else number
 
 
+def json_count(count: int) -> int | str | None:
+    return {NONE: None, SOME: "some"}.get(count, count)
+
+
+def _placements(signature: Signature) -> str:
+    """`Shard(0) of [16, 8]`, for a DTensor."""
+    sharding = signature.sharding
+    return f"{', '.join(sharding.placements)} of {list(sharding.global_shape)}" if sharding else ""
+
+
 def _shape(signature: Signature) -> str:
     if signature.shape is None:
-        return "?"
+        return "[?]"
     lengths = ", ".join("*" if length is None else str(length) for length in signature.shape)
     return f"[{lengths}]" if signature.layout == "strided" else f"[{lengths}] {signature.layout}"
 
@@ -144,6 +170,8 @@ def _value_keys(columns: Columns, name: str, values: Column) -> Column:
     if name == "shape":
         sizes = [np.nan if one.numel is None else one.numel for one in columns.log.signatures]
         return np.array(sizes, np.float64)[signatures]
+    if name == "placements":
+        return _ranks([_placements(one) for one in columns.log.signatures])[signatures]
     if name in ("dtype", "device"):
         return _ranks([getattr(one, name) for one in columns.log.signatures])[signatures]
     raise RequestError(f"The table has no column {name!r}.")

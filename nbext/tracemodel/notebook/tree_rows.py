@@ -24,13 +24,13 @@ _MOST_ARGUMENTS = 100
 _MOST_BARS = 20
 
 
-def line_json(outline: Outline, columns: Columns, line: Line, *, full_name: bool) -> Json:
+def line_json(outline: Outline, columns: Columns, line: Line, is_flat: bool) -> Json:
     row = line.row
     common = {"depth": line.depth, "parent": line.parent, "expanded": line.expanded}
     common |= {"nonFinite": row.non_finite}
     if isinstance(row, Fold):
         return {**common, **_fold_json(outline, columns, row)}
-    listed = {"label": call_name(outline.log, row.call), "expandable": False} if full_name else {}
+    listed = {"label": call_name(outline.log, row.call), "expandable": False} if is_flat else {}
     return {**common, **_row_json(outline, row), **listed}
 
 

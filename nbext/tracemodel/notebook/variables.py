@@ -47,7 +47,7 @@ def tensor_name(log: Log, slot: int) -> str:
 
 
 def tensor_code(trace: Trace, slot: int) -> str | None:
-    """An expression for the slot's tensor, or `None` if only the widget can reach it."""
+    """What gets the slot's tensor from its call, or `None` if only the widget can reach it."""
     log = trace._log
     row = log.slots[slot]
     is_gradient = row.role == Role.GRAD
@@ -59,11 +59,11 @@ def tensor_code(trace: Trace, slot: int) -> str | None:
     # `.grad` is the last backward pass's gradient, and this may be an earlier one's.
     if record is None or record._slot != slot:
         return None
-    code = f"{_trace_name(trace)}{_call_code(trace, target.call)}.{attribute}[{name!r}]"
-    return f"{code}{'.grad' if is_gradient else ''}.materialize()"
+    return f".{attribute}[{name!r}]{'.grad' if is_gradient else ''}.materialize()"
 
 
-def _call_code(trace: Trace, call: int) -> str:
+def call_code(trace: Trace, call: int) -> str:
+    """What gets the call from its trace."""
     log = trace._log
     site = log.site_of(call)
     position = int(log.calls_at(log.calls[call].site).searchsorted(call))
@@ -76,14 +76,14 @@ def _call_code(trace: Trace, call: int) -> str:
     return f".calls[{call}]"
 
 
-def _trace_name(trace: Trace) -> str:
+def trace_name(trace: Trace, wanted: str) -> str:
     """A variable that holds the trace; a new one if a later cell has taken its name."""
     names = [
         name
         for name, value in list(_namespace().items())
         if value is trace and name.isidentifier() and not _OUTPUT_HISTORY.fullmatch(name)
     ]
-    return min(names, key=lambda name: name.startswith("_")) if names else bind("traced", trace)
+    return min(names, key=lambda name: name.startswith("_")) if names else bind(wanted, trace)
 
 
 def _is_reserved(name: str) -> bool:

@@ -38,3 +38,15 @@ export function Actions({ actions }: { actions: Action[] }) {
     </div>
   );
 }
+
+export function copying(label: string, title: string, text: string): Action {
+  return {
+    label,
+    title,
+    async run() {
+      if (!navigator.clipboard) return "This page may not copy: select the code instead.";
+      await navigator.clipboard.writeText(text);
+      return "Copied";
+    },
+  };
+}

@@ -1,14 +1,8 @@
-import { type Slice, withAxis } from "../heatmap/slice";
+import { type Slicing, withAxis } from "../heatmap/slice";
 import { Stepper } from "./Stepper";
 
-interface Props {
-  shape: number[];
-  slice: Slice;
-  onChange: (slice: Slice) => void;
-}
-
 /** Which axes are drawn, and the index along each of the others. */
-export function AxisPickers({ shape, slice, onChange }: Props) {
+export function AxisPickers({ shape, slice, onChange }: Slicing) {
   if (shape.length < 2) return null;
   const axes = shape.map((length, axis) => ({ length, axis }));
   const fixed = axes.filter(

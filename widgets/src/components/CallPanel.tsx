@@ -2,17 +2,21 @@ import { useState } from "preact/hooks";
 import { classes } from "../format";
 import { useAnswer } from "../hooks/useAnswer";
 import type { CallDetails, TensorRow } from "../protocol";
+import { type Action, Actions } from "./Actions";
 import { Source } from "./Source";
-import { TensorTable, UNSORTED } from "./TensorTable";
+import { UNSORTED } from "./Table";
+import { TensorTable } from "./TensorTable";
 
 interface Props {
   call: number;
   shown?: number;
+  replays: boolean;
+  actionsFor: (call: CallDetails) => Action[];
   onMaterialize: (row: TensorRow) => void;
 }
 
 /** The selected call: where it was made, what it was given, and its tensors. */
-export function CallPanel({ call, ...tables }: Props) {
+export function CallPanel({ call, actionsFor, ...tables }: Props) {
   const { value: details, stale, problem } = useAnswer("call", { call });
   const [order, setOrder] = useState(UNSORTED);
   if (problem) return <p class="tm-call tm-problem">{problem}</p>;
@@ -26,6 +30,7 @@ export function CallPanel({ call, ...tables }: Props) {
               {details.kind === "module" ? details.type : details.qualifiedName}
             </span>
             {details.training && <span class="tm-badge">training</span>}
+            <Actions key={details.call} actions={actionsFor(details)} />
           </div>
           {details.source && <Source call={details.call} frame={details.source} />}
           {details.error && <div class="tm-error">{details.error}</div>}

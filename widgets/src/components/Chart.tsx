@@ -15,21 +15,23 @@ interface Props {
   points: Fetched<{ points: Point[] }>;
   isCurrent: (point: Point) => boolean;
   onPick: (point: Point) => void;
+  height?: number;
   children?: ComponentChildren;
 }
 
-const HEIGHT = 48;
 const AXIS = 38;
 const WIDEST_BAR = 28;
 
 /** Bars on a log scale. A click, or the arrow keys and Enter, pick one. */
 export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props }: Props) {
+  const floor = props.height ?? 48;
   const points = props.points.value?.points ?? [];
   const [ref, width] = useWidth<HTMLDivElement>();
   const [hovered, setHovered] = useState<number | null>(null);
   const pitch = clamp((width - AXIS) / points.length, 0, WIDEST_BAR);
   const scale = scaleFor(
     points.flatMap((one) => [one.height, withSpread ? one.std : 0]).map(Number),
+    floor,
   );
   const pointed = hovered === null ? undefined : points[hovered];
   const position = hovered ?? Math.max(0, points.findIndex(isCurrent));
@@ -54,10 +56,10 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
       x={AXIS + at * pitch}
       y={top}
       width={pitch > 3 ? pitch - 1 : pitch}
-      height={HEIGHT - top}
+      height={floor - top}
     />
   );
-  const topOf = (value: number) => (value > 0 ? scale(value) : HEIGHT - 1);
+  const topOf = (value: number) => (value > 0 ? scale(value) : floor - 1);
 
   return (
     <figure class="tm-chart">
@@ -74,6 +76,7 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
       </figcaption>
       <div
         class={classes("tm-plot", props.points.stale && "tm-stale")}
+        style={{ height: `${floor}px` }}
         role="slider"
         aria-label={title}
         aria-valuenow={position}
@@ -91,9 +94,9 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
         {points.length === 0 ? (
           <span class="tm-faint">{props.points.problem ?? "Nothing to draw in this step."}</span>
         ) : (
-          <svg width={width} height={HEIGHT} aria-hidden="true">
+          <svg width={width} height={floor} aria-hidden="true">
             {scale.domain().map((tick, end) => (
-              <text key={tick} x={AXIS - 5} y={end ? 9 : HEIGHT - 1}>
+              <text key={tick} x={AXIS - 5} y={end ? 9 : floor - 1}>
                 {brief(tick)}
               </text>
             ))}
@@ -101,6 +104,7 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
               <g
                 key={at}
                 class={classes(isCurrent(point) && "tm-current", at === hovered && "tm-hovered")}
+                data-tone={point.tone}
               >
                 {bar(at, 0, "tm-lane")}
                 {point.nonFinite
@@ -119,9 +123,9 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
 }
 
 /** A log scale between whole decades. */
-function scaleFor(values: number[]) {
+function scaleFor(values: number[], floor: number) {
   const decades = values.filter((value) => value > 0 && Number.isFinite(value)).map(Math.log10);
   const low = decades.length ? Math.max(Math.floor(Math.min(...decades) - 0.1), -320) : 0;
   const high = Math.min(Math.ceil(Math.max(low + 1, ...decades)), 308);
-  return scaleLog([10 ** low, 10 ** high], [HEIGHT - 1, 0]).clamp(true);
+  return scaleLog([10 ** low, 10 ** high], [floor - 1, 0]).clamp(true);
 }

@@ -2,6 +2,7 @@ import { useState } from "preact/hooks";
 import { useAnswer } from "../hooks/useAnswer";
 import type { Screen } from "../protocol";
 import { Chart } from "./Chart";
+import { Checkbox } from "./Checkbox";
 
 interface Props {
   screen: Screen;
@@ -24,12 +25,7 @@ export function Charts({ screen, step, selected, onGoTo }: Props) {
         isCurrent={(point) => point.call === selected}
         onPick={(point) => onGoTo(point.call)}
       >
-        {several && (
-          <label>
-            <input type="checkbox" checked={whole} onChange={() => setWhole(!whole)} />
-            all steps
-          </label>
-        )}
+        {several && <Checkbox label="all steps" checked={whole} onChange={setWhole} />}
         <span class="tm-totals">{screen.totals}</span>
       </Chart>
       {screen.hasGradients && <GradientChart step={step} selected={selected} onGoTo={onGoTo} />}

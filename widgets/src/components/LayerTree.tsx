@@ -1,12 +1,17 @@
+import type { ComponentChildren } from "preact";
 import type { Navigation } from "../hooks/useNavigation";
 import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
 import type { Line } from "../protocol";
-import { CallRow } from "./CallRow";
-import { FoldRow } from "./FoldRow";
 import { TreeList } from "./TreeList";
 
-export function LayerTree({ navigation }: { navigation: Navigation }) {
+interface Props<Drawn> {
+  navigation: Navigation;
+  draw: (line: Drawn) => ComponentChildren;
+}
+
+/** `Drawn` is the kind of line that this widget's kernel side sends. */
+export function LayerTree<Drawn extends Line>({ navigation, draw }: Props<Drawn>) {
   const { view, selected, jump } = navigation;
   const scroller = useScroller({ firstRow: Math.max(0, jump.line - 7) });
   const rows = usePages("tree", { view }, scroller);
@@ -34,7 +39,7 @@ export function LayerTree({ navigation }: { navigation: Navigation }) {
         isSelected={(line) => line.kind !== "fold" && line.call === selected}
         onVisit={onVisit}
         onOpen={navigation.setOpen}
-        draw={(line) => (line.kind === "fold" ? <FoldRow line={line} /> : <CallRow line={line} />)}
+        draw={(line) => draw(line as Drawn)}
       />
     </div>
   );

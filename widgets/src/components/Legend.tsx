@@ -1,5 +1,6 @@
 import { brief } from "../format";
 import type { Colours } from "../heatmap/colours";
+import { Checkbox } from "./Checkbox";
 
 interface Props {
   colours: Colours;
@@ -14,14 +15,12 @@ export function Legend({ colours, onLogarithmic }: Props) {
         <i style={{ background: `linear-gradient(to right, ${colours.ramp.join(", ")})` }} />
         {brief(colours.high)}
       </span>
-      <label title="Spread the colours over small values too, so that outliers do not hide them">
-        <input
-          type="checkbox"
-          checked={colours.logarithmic}
-          onChange={(event) => onLogarithmic(event.currentTarget.checked)}
-        />
-        log colours
-      </label>
+      <Checkbox
+        label="log colours"
+        title="Spread the colours over small values too, so that outliers do not hide them"
+        checked={colours.logarithmic}
+        onChange={onLogarithmic}
+      />
     </>
   );
 }

@@ -1,10 +1,13 @@
-const TABS = ["Layers", "All tensors"] as const;
-export type Tab = (typeof TABS)[number];
+interface Props {
+  tabs: string[];
+  tab: string;
+  onTab: (tab: string) => void;
+}
 
-export function Tabs({ tab, onTab }: { tab: Tab; onTab: (tab: Tab) => void }) {
+export function Tabs({ tabs, tab, onTab }: Props) {
   return (
     <div class="tm-tabs" role="tablist">
-      {TABS.map((name) => (
+      {tabs.map((name) => (
         <button
           type="button"
           role="tab"

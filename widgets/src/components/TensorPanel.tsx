@@ -1,56 +1,48 @@
-import { useContext, useLayoutEffect, useRef } from "preact/hooks";
+import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { download } from "../download";
-import type { Attempt } from "../hooks/useMaterialize";
-import type { Materialized } from "../protocol";
-import { type Action, Actions } from "./Actions";
+import type { Attempt } from "../hooks/useAttempt";
+import type { Materialized, Screen, TensorRow } from "../protocol";
+import { isRecomputable } from "../tensorColumns";
+import { type Action, Actions, copying } from "./Actions";
+import { Drawer } from "./Drawer";
 import { TensorPicture } from "./TensorPicture";
 
+const RECOMPUTING = "No copy was kept. Recomputing it by running its step again…";
+const RECOMPUTED = "Recomputed. Its fingerprint equals the recorded one.";
+const JOINED = "This is the whole tensor, joined from what the ranks saved.";
+const SHARD = "This is only the part that this rank holds.";
+
+interface Props {
+  attempt: Attempt<TensorRow, Materialized>;
+  screen: Screen;
+  onClose: () => void;
+}
+
 /** The materialized tensor, or why there is none. */
-export function TensorPanel({ attempt, onClose }: { attempt: Attempt; onClose: () => void }) {
-  const { row, tensor, problem } = attempt;
-  const panel = useRef<HTMLElement>(null);
-  useLayoutEffect(() => {
-    if (tensor || problem) panel.current?.scrollIntoView({ block: "nearest" });
-  }, [tensor, problem]);
+export function TensorPanel({ attempt, screen, onClose }: Props) {
+  const { subject: row, result: tensor, problem } = attempt;
+  const recomputes = screen.replays && isRecomputable(row);
   return (
-    <section class="tm-tensor" aria-label="Materialized tensor" ref={panel}>
-      <div class="tm-title">
-        <strong>
-          {row.path} · {row.role === "grad" && "gradient of "}
-          {row.name}
-        </strong>
-        <span class="tm-faint">
-          step {row.step} · {row.device} {row.dtype}
-          {row.shape}
-        </span>
-        <button type="button" class="tm-close" aria-label="Close" title="Close" onClick={onClose}>
-          ×
-        </button>
-      </div>
-      {problem && (
-        <p class="tm-problem" role="alert">
-          {problem}
-        </p>
-      )}
-      {!problem && !tensor && <p class="tm-empty">Reading the values…</p>}
+    <Drawer
+      label="Materialized tensor"
+      title={`${row.path} · ${row.role === "grad" ? "gradient of " : ""}${row.name}`}
+      subtitle={`step ${row.step} · ${row.device} ${row.dtype}${row.shape} ${row.placements}`}
+      waiting={!tensor && (recomputes ? RECOMPUTING : "Reading the values…")}
+      problem={problem}
+      onClose={onClose}
+    >
+      {tensor && recomputes && <p class="tm-faint">{RECOMPUTED}</p>}
+      {tensor && row.placements && <p class="tm-faint">{screen.ranks ? JOINED : SHARD}</p>}
       {tensor && <Contents key={tensor.variable} tensor={tensor} />}
-    </section>
+    </Drawer>
   );
 }
 
 function Contents({ tensor }: { tensor: Materialized }) {
   const channel = useContext(ChannelContext);
   const { slot, code, histogram, remark } = tensor;
-  const copy: Action = {
-    label: "Copy code",
-    title: "Copy the code that gets this tensor",
-    async run() {
-      if (!navigator.clipboard) return "This page may not copy: select the code instead.";
-      await navigator.clipboard.writeText(code ?? "");
-      return "Copied";
-    },
-  };
+  const copy = copying("Copy code", "Copy the code that gets this tensor", code ?? "");
   const save: Action = {
     label: "Download .safetensors",
     title: "Download the recorded values",

@@ -1,85 +1,52 @@
-import { useLayoutEffect, useState } from "preact/hooks";
-import { useMaterialize } from "../hooks/useMaterialize";
-import { useNavigation } from "../hooks/useNavigation";
-import type { Order, Screen } from "../protocol";
-import { CallPanel } from "./CallPanel";
-import { Charts } from "./Charts";
-import { LayerTree } from "./LayerTree";
-import type { Tab } from "./Tabs";
-import { TensorPanel } from "./TensorPanel";
-import { TensorTable, UNSORTED } from "./TensorTable";
-import { Toolbar } from "./Toolbar";
-import { Verdict } from "./Verdict";
+import { useContext, useState } from "preact/hooks";
+import { type Channel, ChannelContext } from "../channel";
+import type { AppProps } from "../mount";
+import type { Screen } from "../protocol";
+import { RankedApp } from "./RankedApp";
+import { TraceView } from "./TraceView";
 
-interface Props {
-  screen: Screen;
-  /** The `selected` trait, which Python may set. */
-  wanted: number | null;
-  onSelect: (call: number | null) => void;
+export function TraceApp(props: AppProps<Screen>) {
+  return props.screen.ranks ? <RankedApp {...props} /> : <ZoomableApp {...props} />;
 }
 
-export function TraceApp({ screen, wanted, onSelect }: Props) {
-  const navigation = useNavigation(screen.place);
-  const { attempt, materialize, dismiss } = useMaterialize();
-  const [tab, setTab] = useState<Tab>("Layers");
-  const [order, setOrder] = useState<Order>(UNSORTED);
-  const { view, selected } = navigation;
-  const listing = { call: null, text: view.filter, ...order };
-
-  useSharedSelection(wanted, selected, onSelect, navigation.reveal);
-  const onTab = (next: Tab) => {
-    setTab(next);
-    if (next === "Layers" && !view.filter) navigation.reveal(selected);
-  };
-  const goTo = (call: number) => {
-    setTab("Layers");
-    navigation.reveal(call);
-  };
-
-  if (!screen.steps) return <Verdict screen={screen} onGoTo={goTo} />;
-  const tables = { shown: attempt?.row.slot, onMaterialize: materialize };
+/** A trace, or in its place the operators of one of its calls. */
+function ZoomableApp({ screen, selection }: AppProps<Screen>) {
+  const channel = useContext(ChannelContext);
+  const [zoom, setZoom] = useState<{ screen: Screen; channel: Channel } | null>(null);
+  async function zoomTo(call: number) {
+    const zoomed = await channel.ask("zoom", { call });
+    setZoom({ screen: zoomed, channel: channel.to(zoomed) });
+  }
+  function back() {
+    // Without a kernel there is nothing left to free.
+    channel.ask("unzoom", { ticket: zoom?.screen.scope.zoom ?? "" }).catch(() => {});
+    setZoom(null);
+  }
   return (
     <>
-      <Verdict screen={screen} onGoTo={goTo} />
-      <Charts screen={screen} step={view.step} selected={selected} onGoTo={goTo} />
-      <Toolbar screen={screen} navigation={navigation} listing={listing} tab={tab} onTab={onTab} />
-      {navigation.problem && (
-        <p class="tm-problem" role="alert">
-          {navigation.problem}
-        </p>
+      <div hidden={zoom !== null}>
+        <TraceView screen={screen} selection={selection} onZoom={zoomTo} />
+      </div>
+      {zoom && (
+        <section aria-label="Operators" key={zoom.screen.scope.zoom}>
+          <div class="tm-band">
+            <button type="button" onClick={back} ref={takeFocus}>
+              ← Back to the trace
+            </button>
+            <span class="tm-faint">One call, run again with its operators recorded</span>
+          </div>
+          <ChannelContext.Provider value={zoom.channel}>
+            <TraceView screen={zoom.screen} />
+          </ChannelContext.Provider>
+        </section>
       )}
-      {tab === "Layers" ? (
-        <div class="tm-panes" role="tabpanel" aria-label={tab}>
-          <LayerTree navigation={navigation} />
-          {selected === null ? (
-            <p class="tm-call tm-empty">Select a call to see its tensors.</p>
-          ) : (
-            <CallPanel call={selected} {...tables} />
-          )}
-        </div>
-      ) : (
-        <div class="tm-all" role="tabpanel" aria-label={tab}>
-          <TensorTable listing={listing} onOrder={setOrder} onGoTo={goTo} {...tables} />
-        </div>
-      )}
-      {attempt && <TensorPanel attempt={attempt} onClose={dismiss} />}
     </>
   );
 }
 
-/** Keep the trait and the selection equal, whichever of them changed. */
-function useSharedSelection(
-  wanted: number | null,
-  selected: number | null,
-  publish: (call: number | null) => void,
-  follow: (call: number | null) => void,
-) {
-  const [seen] = useState({ wanted: selected, selected });
-  useLayoutEffect(() => {
-    const before = { ...seen };
-    Object.assign(seen, { wanted, selected });
-    if (wanted === selected) return;
-    if (wanted !== before.wanted) follow(wanted);
-    else if (selected !== before.selected) publish(selected);
-  });
+/** The button that was clicked is hidden now. Focus that has moved elsewhere stays there. */
+function takeFocus(button: HTMLElement | null) {
+  const focused = document.activeElement;
+  const isOurs = focused === document.body || button?.closest(".tracemodel")?.contains(focused);
+  if (isOurs) queueMicrotask(() => button?.focus({ preventScroll: true }));
 }

@@ -1,20 +1,27 @@
+import type { ComponentChildren } from "preact";
 import { counted } from "../format";
-import type { Finding, Screen } from "../protocol";
+import type { Finding, Opening } from "../protocol";
 
 interface Props {
-  screen: Screen;
-  onGoTo: (call: number) => void;
+  screen: Opening;
+  onGoTo: (call: number, rank?: number) => void;
+  /** What to do about it, shown beside the verdict. */
+  children?: ComponentChildren;
 }
 
 /** The verdict, then the other findings and the notices. */
-export function Verdict({ screen, onGoTo }: Props) {
+export function Verdict({ screen, onGoTo, children }: Props) {
   const { verdict, findings, moreFindings, notices } = screen;
   const [main, ...others] = findings;
   const sentence = (text: string, finding?: Finding) => (
     <>
       <span>{text}</span>
       {finding?.call != null && (
-        <button type="button" class="tm-link" onClick={() => onGoTo(finding.call as number)}>
+        <button
+          type="button"
+          class="tm-link"
+          onClick={() => onGoTo(finding.call as number, finding.rank)}
+        >
           Show
         </button>
       )}
@@ -26,7 +33,10 @@ export function Verdict({ screen, onGoTo }: Props) {
   };
   return (
     <header class={`tm-heading tm-${screen.tone}`}>
-      <div class="tm-verdict">{sentence(verdict, main)}</div>
+      <div class="tm-lead">
+        <div class="tm-verdict">{sentence(verdict, main)}</div>
+        {children}
+      </div>
       {detail(main)}
       {others.length > 0 && (
         <ul class="tm-findings" aria-label="Further findings">

@@ -19,6 +19,13 @@ export interface Slice {
   columns: Side;
 }
 
+/** A slice, and what it takes to change it. */
+export interface Slicing {
+  shape: number[];
+  slice: Slice;
+  onChange: (slice: Slice) => void;
+}
+
 const CLOSE_UP = { rows: 8, columns: 10 };
 
 /** The last two axes that are longer than 1, through the element `through` if there is one. */

@@ -9,9 +9,12 @@ export interface Spot {
 
 const SHORTEST_DRAG = 4;
 
-/** Where the pointer is over an element, and the box that it is dragging out. */
-export function useDrag(onDrop: (from: Spot, to: Spot) => void) {
-  const [spot, setSpot] = useState<Spot | null>(null);
+/** Keeps `spot` under the pointer, and gives the box that it is dragging out. */
+export function useDrag(
+  spot: Spot | null,
+  setSpot: (spot: Spot | null) => void,
+  onDrop: (from: Spot, to: Spot) => void,
+) {
   const [start, setStart] = useState<{ spot: Spot; x: number; y: number } | null>(null);
   const handlers = {
     onPointerDown(event: PointerEvent) {
@@ -29,7 +32,7 @@ export function useDrag(onDrop: (from: Spot, to: Spot) => void) {
       setStart(null);
     },
   };
-  return { spot, box: start && spot && ([start.spot, spot] as const), handlers };
+  return { box: start && spot && ([start.spot, spot] as const), handlers };
 }
 
 function spotOf(event: PointerEvent): Spot {

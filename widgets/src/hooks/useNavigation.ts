@@ -1,5 +1,6 @@
 import { useContext, useRef, useState } from "preact/hooks";
-import { ChannelContext, KernelGone, problemOf } from "../channel";
+import { ChannelContext, problemOf } from "../channel";
+import { KernelGone } from "../connection";
 import type { Line, Place, View } from "../protocol";
 
 /** A jump is an object so that two jumps to the same line differ. */

@@ -1,9 +1,9 @@
 import { useContext } from "preact/hooks";
-import { ChannelContext, type Given, keyOf, type Result } from "../channel";
+import { ChannelContext, type Given, keyOf, type Request, type Result } from "../channel";
 import { PAGE_ROWS, type Page } from "../protocol";
 import { useLatest } from "./useAnswer";
 
-type Paged = "tree" | "tensors";
+type Paged = { [Name in Request]: Result<Name> extends Page<unknown> ? Name : never }[Request];
 type RowOf<Name extends Paged> = Result<Name>["rows"][number];
 
 export interface Rows<Row> {
@@ -21,7 +21,7 @@ export function usePages<Name extends Paged>(
   request: Name,
   query: Omit<Given<Name>, "page">,
   { start, stop }: { start: number; stop: number },
-): Rows<RowOf<Name>> {
+): Rows<RowOf<Name>> & { page?: Result<Name> } {
   const channel = useContext(ChannelContext);
   const first = Math.floor(start / PAGE_ROWS);
   const length = Math.floor(Math.max(start, stop - 1) / PAGE_ROWS) - first + 1;
@@ -35,6 +35,7 @@ export function usePages<Name extends Paged>(
     known.every(Boolean) ? gather(known) : undefined,
   );
   return {
+    page: value?.pages[0] as Result<Name> | undefined,
     total: value?.pages[0]?.total ?? 0,
     at: (position) =>
       value?.pages[Math.floor(position / PAGE_ROWS) - value.first]?.rows[position % PAGE_ROWS],

@@ -1,0 +1,33 @@
+"""The interactive view of a comparison."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tracemodel.notebook.channel import read_bundle
+from tracemodel.notebook.comparison_service import ComparisonService
+from tracemodel.notebook.served import ServedWidget, shared_widget
+
+if TYPE_CHECKING:
+    from tracemodel._comparison import Comparison
+
+
+class ComparisonWidget(ServedWidget):
+    """Where two runs part.
+
+    `selected` is the id of the selected call of the reference. It can be observed and set.
+    """
+
+    _esm = read_bundle("comparison.js")
+    _css = read_bundle("comparison.css")
+    _noun = "comparison"
+
+    def _serve(self, subject: Comparison) -> ComparisonService:
+        return ComparisonService(subject)
+
+    def _call_count(self, subject: Comparison) -> int:
+        return len(subject._outcome.reference.log.calls)
+
+
+def widget_for(comparison: Comparison) -> ComparisonWidget:
+    return shared_widget(ComparisonWidget, comparison, prune=True)

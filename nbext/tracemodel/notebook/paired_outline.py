@@ -1,0 +1,109 @@
+"""The reference's tree, in which each call knows its counterpart and agreeing layers fold."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracemodel.analysis.comparison.locating import Status
+from tracemodel.analysis.comparison.matching import Basis, State
+from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.folding import Spans
+from tracemodel.analysis.outline import Fold, Outline, Rows
+from tracemodel.analysis.wording import call_name, name_within
+from tracemodel.log.rows import NONE, Role
+from tracemodel.notebook.channel import Json
+from tracemodel.notebook.columns import Column
+from tracemodel.notebook.tensor_rows import json_number
+from tracemodel.notebook.tree import Line
+
+_FEWEST_FOLDED = 2
+
+
+class PairedOutline(Outline):
+    def __init__(self, outcome: Outcome, first: int) -> None:
+        """`first` is the reference's call in the first divergence, or `NONE`."""
+        reference, calls = outcome.reference, outcome.pairs.reference
+        super().__init__(reference.log)
+        self.culprit = first
+        self._outcome = outcome
+        self.pairs = np.full(len(reference.sites), NONE)
+        """By call: its pair, or `NONE`."""
+        self.pairs[calls] = np.arange(len(calls))
+        self.errors = np.append(outcome.errors, np.nan)[self.pairs]
+        statuses = np.append(outcome.statuses, Status.UNCOMPARED)[self.pairs]
+        is_notable = statuses > Status.AGREES
+        is_notable[[first] if first != NONE else []] = True
+        self._is_quiet = reference.subtree_sums(is_notable.astype(np.int64)) == 0
+        self._is_quiet &= statuses == Status.AGREES
+        self._is_estimated = np.isin(self.pairs, _pairs_judged_by_summary(outcome.rows))
+
+    def rows(self, siblings: Column) -> Rows:
+        # Where all agree, one fold would only hide what the user has just opened.
+        if not self.prune or self._is_quiet[siblings].all():
+            return super().rows(siblings)
+        return Rows(self, siblings, _runs(self._is_quiet[siblings]))
+
+    def status_of(self, call: int) -> str:
+        pair = self.pairs[call]
+        return "unpaired" if pair == NONE else Status(self._outcome.statuses[pair]).name.lower()
+
+    def partner_of(self, call: int) -> int:
+        pair = self.pairs[call]
+        return NONE if pair == NONE else int(self._outcome.pairs.candidate[pair])
+
+    def judgement(self, call: int) -> Json:
+        return {
+            "status": self.status_of(call),
+            "first": call == self.culprit,
+            "error": json_number(float(self.errors[call])),
+            "estimated": bool(self._is_estimated[call]),
+        }
+
+    def describe(self, line: Line, is_flat: bool) -> Json:
+        row = line.row
+        common: Json = {"depth": line.depth, "parent": line.parent, "expanded": line.expanded}
+        common |= {"label": row.label, "type": row.type}
+        if isinstance(row, Fold):
+            return {**common, **self._describe_fold(row)}
+        return {
+            **common,
+            **self.judgement(row.call),
+            "kind": row.kind,
+            "call": row.call,
+            "label": call_name(self.log, row.call) if is_flat else row.label,
+            "partner": self._other_name(row.call),
+            "expandable": row.child_count > 0 and not is_flat,
+        }
+
+    def _describe_fold(self, fold: Fold) -> Json:
+        members = fold.members
+        return {
+            "kind": "fold",
+            "call": int(members[0]),
+            "last": int(members[-1]),
+            "expandable": True,
+            "count": len(members),
+            "error": json_number(float(np.fmax.reduce(self.errors[members]))),
+            "estimated": bool(self._is_estimated[members].any()),
+        }
+
+    def _other_name(self, call: int) -> str:
+        """What the candidate calls it, if that is something else."""
+        partner, log = self.partner_of(call), self._outcome.candidate.log
+        if partner == NONE:
+            return ""
+        theirs = name_within(log, partner, log.calls[partner].parent)
+        return "" if theirs == name_within(self.log, call, self.log.calls[call].parent) else theirs
+
+
+def _pairs_judged_by_summary(rows: Column) -> Column:
+    is_output = (rows["role"] == Role.OUTPUT) & (rows["state"] != State.UNKNOWN)
+    pairs: Column = rows["pair"][is_output & (rows["basis"] == Basis.SUMMARY)]
+    return pairs
+
+
+def _runs(is_quiet: Column) -> Spans:
+    """One row for each stretch of quiet siblings, and one for each of the others."""
+    continues = is_quiet & np.append(False, is_quiet[:-1])
+    bounds = np.append(np.flatnonzero(~continues), len(is_quiet))
+    return Spans(bounds, np.diff(bounds) >= _FEWEST_FOLDED)

@@ -1,0 +1,85 @@
+"""Routes a request to the trace that it is about: the widget's own, a zoomed call's or a rank's."""
+
+from __future__ import annotations
+
+import uuid
+from typing import TYPE_CHECKING
+
+from tracemodel.notebook.channel import Handler, Json, RequestError
+from tracemodel.notebook.downloads import Downloads
+from tracemodel.notebook.rank_service import RankService
+from tracemodel.notebook.service import TraceService
+
+if TYPE_CHECKING:
+    from tracemodel._ranks import RankedTrace
+    from tracemodel._trace import Trace
+
+_MOST_ZOOMS = 2
+
+
+class Zooms:
+    """The zoomed traces on display. Each may fill the memory budget, so few stay."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, TraceService] = {}
+
+    def add(self, service: TraceService) -> Json:
+        ticket = uuid.uuid4().hex
+        self._open[ticket] = service
+        while len(self._open) > _MOST_ZOOMS:
+            del self._open[next(iter(self._open))]
+        return {**service.first_screen(prune=True), "scope": {"zoom": ticket}}
+
+    def find(self, ticket: str) -> TraceService:
+        if ticket not in self._open:
+            raise RequestError("These operators were dropped. Go back, and find them again.")
+        return self._open[ticket]
+
+    def drop(self, ticket: str) -> Json:
+        self._open.pop(ticket, None)
+        return {}
+
+
+class Scopes:
+    def __init__(self, trace: Trace, downloads: Downloads, zooms: Zooms) -> None:
+        self._trace = trace
+        self._downloads = downloads
+        self._zooms = zooms
+        self._own = TraceService(trace, downloads)
+
+    def first_screen(self, prune: bool) -> Json:
+        return self._own.first_screen(prune)
+
+    def handlers(self, scope: Json) -> dict[str, Handler]:
+        if "zoom" in scope:
+            return self._zooms.find(scope["zoom"]).handlers()
+        return {**self._own.handlers(), "zoom": self._zoom, "unzoom": self._zooms.drop}
+
+    def _zoom(self, call: int) -> Json:
+        zoomed = self._trace.calls[call].zoom()
+        return self._zooms.add(TraceService(zoomed, self._downloads, variable="zoomed"))
+
+
+class RankScopes:
+    """Only the latest rank's service stays, since it may hold a tensor."""
+
+    def __init__(self, run: RankedTrace, downloads: Downloads) -> None:
+        self._run = run
+        self._downloads = downloads
+        self._latest: RankService | None = None
+
+    def first_screen(self, prune: bool) -> Json:
+        return self._service(self._run._opening_rank()).first_screen(prune)
+
+    def handlers(self, scope: Json) -> dict[str, Handler]:
+        rank = scope["rank"] if "rank" in scope else self._run._opening_rank()
+        return {**self._service(rank).handlers(), "rank": self._go_to}
+
+    def _go_to(self, rank: int, origin: int, view: Json, selected: int | None) -> Json:
+        return self._service(rank).screen_like(view, selected, origin)
+
+    def _service(self, rank: int) -> RankService:
+        latest = self._latest
+        if latest is None or latest.rank != rank:
+            latest = self._latest = RankService(self._run, rank, self._downloads)
+        return latest

@@ -1,0 +1,61 @@
+import { useContext } from "preact/hooks";
+import { ChannelContext } from "../channel";
+import { LayerTree } from "../components/LayerTree";
+import { Tabs } from "../components/Tabs";
+import { TreeControls } from "../components/TreeControls";
+import { Verdict } from "../components/Verdict";
+import { grouped } from "../format";
+import { useAttempt } from "../hooks/useAttempt";
+import { useNavigation } from "../hooks/useNavigation";
+import { useSharedSelection } from "../hooks/useSharedSelection";
+import { LAYERS, useTabs } from "../hooks/useTabs";
+import type { AppProps } from "../mount";
+import { type Chosen, DifferencePanel } from "./DifferencePanel";
+import { ErrorChart } from "./ErrorChart";
+import { PairPanel } from "./PairPanel";
+import { PairRow } from "./PairRow";
+import type { ComparisonScreen, PairLine } from "./protocol";
+import { UnpairedTable } from "./UnpairedTable";
+
+export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>) {
+  const channel = useContext(ChannelContext);
+  const navigation = useNavigation(screen.place);
+  const { tab, onTab, goTo } = useTabs(navigation);
+  const { attempt, start, dismiss } = useAttempt(({ tensors: { row } }: Chosen) =>
+    channel.ask("difference", { row }),
+  );
+  useSharedSelection(navigation, selection);
+
+  const { view, selected, problem } = navigation;
+  if (!screen.steps) return <Verdict screen={screen} onGoTo={goTo} />;
+  return (
+    <>
+      <Verdict screen={screen} onGoTo={goTo} />
+      <ErrorChart screen={screen} step={view.step} selected={selected} onGoTo={goTo} />
+      <div class="tm-toolbar">
+        <Tabs tabs={[LAYERS, `Unpaired (${grouped(screen.unpaired)})`]} tab={tab} onTab={onTab} />
+        {tab === LAYERS && <TreeControls screen={screen} navigation={navigation} />}
+      </div>
+      {problem && (
+        <p class="tm-problem" role="alert">
+          {problem}
+        </p>
+      )}
+      {tab === LAYERS ? (
+        <div class="tm-panes" role="tabpanel" aria-label={tab}>
+          <LayerTree navigation={navigation} draw={(line: PairLine) => <PairRow line={line} />} />
+          {selected === null ? (
+            <p class="tm-call tm-empty">Select a call to see how its tensors compare.</p>
+          ) : (
+            <PairPanel call={selected} shown={attempt?.subject.tensors.row} onShow={start} />
+          )}
+        </div>
+      ) : (
+        <div class="tm-all" role="tabpanel" aria-label={tab}>
+          <UnpairedTable onGoTo={goTo} />
+        </div>
+      )}
+      {attempt && <DifferencePanel attempt={attempt} onClose={dismiss} />}
+    </>
+  );
+}

@@ -1,0 +1,71 @@
+import { useContext } from "preact/hooks";
+import { ChannelContext } from "../channel";
+import { Drawer } from "../components/Drawer";
+import { TensorPicture } from "../components/TensorPicture";
+import type { Attempt } from "../hooks/useAttempt";
+import { DifferenceMaps, type Loader } from "./DifferenceMaps";
+import { isKept } from "./metricsColumns";
+import { type Difference, type MetricsRow, SIDES, type SideCall } from "./protocol";
+
+export interface Chosen {
+  call: SideCall;
+  tensors: MetricsRow;
+}
+
+interface Props {
+  attempt: Attempt<Chosen, Difference>;
+  onClose: () => void;
+}
+
+export function DifferencePanel({ attempt: { subject, result, problem }, onClose }: Props) {
+  const channel = useContext(ChannelContext);
+  const { call, tensors } = subject;
+  const named = tensors.reference ?? tensors.candidate;
+  const loader: Loader = (side) => (query) =>
+    channel.ask("differenceTile", { row: tensors.row, side, ...query });
+  return (
+    <Drawer
+      label="Heatmaps"
+      title={`${call.name} · ${tensors.role === "grad" ? "gradient of " : ""}${named?.name}`}
+      subtitle={`step ${call.step} · ${named?.type}`}
+      waiting={
+        !result && (isKept(tensors) ? "Reading the values…" : "Recomputing what was not kept…")
+      }
+      problem={problem}
+      onClose={onClose}
+    >
+      {result && <Contents key={result.reference.variable} difference={result} loader={loader} />}
+    </Drawer>
+  );
+}
+
+function Contents({ difference, loader }: { difference: Difference; loader: Loader }) {
+  const { reference, candidate, worst, rearranged } = difference;
+  const alone = SIDES.map((side) => {
+    const { shape, histogram, remark } = difference[side];
+    return (
+      <div key={side}>
+        <strong>{side}</strong> <span class="tm-faint">{remark || `[${shape.join(", ")}]`}</span>
+        {histogram && <TensorPicture shape={shape} distribution={histogram} load={loader(side)} />}
+      </div>
+    );
+  });
+  return (
+    <>
+      {rearranged && (
+        <p class="tm-faint">
+          {worst
+            ? `The shapes differ, so both are shown as [${reference.shape.join(", ")}].`
+            : "The shapes differ, so there is no difference to draw."}
+        </p>
+      )}
+      {worst ? <DifferenceMaps shape={reference.shape} worst={worst} loader={loader} /> : alone}
+      <div class="tm-handover">
+        <span>
+          Now in <code class="tm-variable">{reference.variable}</code> and{" "}
+          <code class="tm-variable">{candidate.variable}</code>
+        </span>
+      </div>
+    </>
+  );
+}

@@ -1,0 +1,74 @@
+import { Table } from "../components/Table";
+import { classes } from "../format";
+import { useAnswer } from "../hooks/useAnswer";
+import { usePages } from "../hooks/usePages";
+import { useScroller } from "../hooks/useScroller";
+import type { Chosen } from "./DifferencePanel";
+import { isKept, METRICS_COLUMNS } from "./metricsColumns";
+import { type MetricsRow, SIDES, type SideCall } from "./protocol";
+import { StatusBadge } from "./StatusBadge";
+
+interface Props {
+  call: number;
+  /** The row whose heatmaps are on display. */
+  shown?: number;
+  onShow: (chosen: Chosen) => void;
+}
+
+/** The selected pair of calls, and how each pair of their tensors compares. */
+export function PairPanel({ call, shown, onShow }: Props) {
+  const { value: pair, stale, problem } = useAnswer("pair", { call });
+  const scroller = useScroller({ header: true });
+  const rows = usePages("metrics", { call }, scroller);
+  const heatmaps = (tensors: MetricsRow) => (
+    <button
+      type="button"
+      class={classes(!isKept(tensors) && "tm-unkept")}
+      title={
+        isKept(tensors) ? "Show both and their difference" : "No copy was kept: try to recompute it"
+      }
+      onClick={() => pair && !stale && !rows.stale && onShow({ call: pair.reference, tensors })}
+    >
+      Heatmaps
+    </button>
+  );
+  return (
+    <section class="tm-call" aria-label="Selected pair">
+      {problem && <p class="tm-problem">{problem}</p>}
+      {pair && (
+        <div class={classes("tm-call-head tm-sides", stale && "tm-stale")}>
+          {SIDES.map((side) => (
+            <>
+              <span class="tm-faint">{side}</span>
+              <Named call={pair[side]} />
+            </>
+          ))}
+          <StatusBadge status={pair.status} first={pair.first} />
+        </div>
+      )}
+      <Table
+        label="Tensors of the pair"
+        query={String(call)}
+        rows={rows}
+        scroller={scroller}
+        columns={METRICS_COLUMNS}
+        isCurrent={({ row }) => row === shown}
+        pinned={heatmaps}
+        footer={rows.total === 0 && "No tensors were paired."}
+      />
+    </section>
+  );
+}
+
+function Named({ call }: { call: SideCall | null }) {
+  if (!call) return <span class="tm-faint">has no such call</span>;
+  return (
+    <div class="tm-title">
+      <strong>{call.name}</strong>
+      <span class="tm-faint" title={call.source?.code}>
+        {call.type}
+        {call.source && ` · ${call.source.place}`}
+      </span>
+    </div>
+  );
+}

@@ -1,0 +1,38 @@
+import { whole, words } from "../cells";
+import { type Column, Table } from "../components/Table";
+import { usePages } from "../hooks/usePages";
+import { useScroller } from "../hooks/useScroller";
+import type { UnpairedRow } from "./protocol";
+
+export function UnpairedTable({ onGoTo }: { onGoTo: (call: number) => void }) {
+  const scroller = useScroller({ header: true });
+  const rows = usePages("unpaired", {}, scroller);
+  const columns: Column<UnpairedRow>[] = [
+    { ...words("side"), heading: "only in" },
+    {
+      name: "path",
+      title: (row) => row.name,
+      content: ({ side, name, call }) =>
+        side === "candidate" ? (
+          name
+        ) : (
+          <button type="button" class="tm-link" onClick={() => onGoTo(call)}>
+            {name}
+          </button>
+        ),
+    },
+    words("type"),
+    { name: "source", content: (row) => row.source?.place, title: (row) => row.source?.code ?? "" },
+    whole("step"),
+  ];
+  return (
+    <Table
+      label="Unpaired calls"
+      query=""
+      rows={rows}
+      scroller={scroller}
+      columns={columns}
+      footer={rows.total ? "rename= pairs calls by their paths." : "Every call has a counterpart."}
+    />
+  );
+}

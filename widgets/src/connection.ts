@@ -1,0 +1,102 @@
+/** Messages to and from the kernel. The other half is `notebook/channel.py`. */
+
+import type { AnyModel } from "@anywidget/types";
+
+export type KernelState = "ready" | "waiting" | "gone";
+
+interface Reply {
+  id: string;
+  result?: object;
+  error?: string;
+}
+
+interface Pending {
+  since: number;
+  resolve: (result: never) => void;
+  reject: (error: Error) => void;
+}
+
+const PATIENCE_MS = 700;
+
+export class KernelGone extends Error {}
+
+export class Connection {
+  state: KernelState = "ready";
+  onState: (state: KernelState) => void = () => {};
+
+  // Every view of a widget hears every reply, so the ids of two views must differ.
+  private readonly prefix = Math.random().toString(36).slice(2);
+  private sent = 0;
+  private readonly pending = new Map<string, Pending>();
+  private readonly firstKernel: HostKernel | null | undefined;
+  private readonly timer = setInterval(() => this.update(), 250);
+
+  constructor(private readonly model: AnyModel) {
+    this.firstKernel = this.hostKernel();
+    model.on("msg:custom", this.receive);
+    model.on("comm_live_update", this.lose);
+    model.on("comm:close", this.lose);
+  }
+
+  /** It never times out: the answer comes when the running cell lets it. */
+  send<Result>(message: object): Promise<Result> {
+    this.update();
+    if (this.state === "gone") return Promise.reject(new KernelGone());
+    const id = `${this.prefix}-${this.sent++}`;
+    return new Promise((resolve, reject) => {
+      this.pending.set(id, { since: Date.now(), resolve, reject });
+      try {
+        this.model.send({ id, ...message });
+      } catch {
+        this.lose();
+      }
+    });
+  }
+
+  close(): void {
+    clearInterval(this.timer);
+    this.model.off("msg:custom", this.receive);
+    this.model.off("comm_live_update", this.lose);
+    this.model.off("comm:close", this.lose);
+  }
+
+  private readonly receive = (reply: Reply, buffers: DataView[]) => {
+    const pending = this.pending.get(reply.id);
+    if (!pending) return;
+    this.pending.delete(reply.id);
+    if (reply.error === undefined) pending.resolve({ ...reply.result, buffers } as never);
+    else pending.reject(new Error(reply.error));
+    this.update();
+  };
+
+  private readonly lose = () => {
+    this.enter("gone");
+    for (const pending of this.pending.values()) pending.reject(new KernelGone());
+    this.pending.clear();
+  };
+
+  private update(): void {
+    if (this.state === "gone") return;
+    const kernel = this.hostKernel();
+    const replaced = this.firstKernel && kernel?.id !== this.firstKernel.id;
+    const [oldest] = this.pending.values();
+    if (replaced || /dead|restarting/.test(kernel?.status ?? "")) this.lose();
+    else this.enter(oldest && Date.now() - oldest.since > PATIENCE_MS ? "waiting" : "ready");
+  }
+
+  private enter(state: KernelState): void {
+    if (state === this.state) return;
+    this.state = state;
+    this.onState(state);
+  }
+
+  /** JupyterLab and Notebook 7 show their kernel. Other hosts leave this undefined. */
+  private hostKernel(): HostKernel | null | undefined {
+    return (this.model.widget_manager as { kernel?: HostKernel | null } | undefined)?.kernel;
+  }
+}
+
+interface HostKernel {
+  id: string;
+  status: string;
+}

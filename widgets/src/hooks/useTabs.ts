@@ -1,0 +1,20 @@
+import { useState } from "preact/hooks";
+import type { Navigation } from "./useNavigation";
+
+export const LAYERS = "Layers";
+
+/** The tab in front, and the way from any tab to a call in the tree. */
+export function useTabs({ view, selected, reveal }: Navigation, first = LAYERS) {
+  const [tab, setTab] = useState(first);
+  return {
+    tab,
+    onTab(next: string) {
+      setTab(next);
+      if (next === LAYERS && !view.filter) reveal(selected);
+    },
+    goTo(call: number) {
+      setTab(LAYERS);
+      reveal(call);
+    },
+  };
+}
