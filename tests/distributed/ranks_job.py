@@ -69,6 +69,8 @@ def parallel(style, model, mesh):
     if style == "tp":
         plan = {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}
         return parallelize_module(model, mesh, plan)
+    if style == "fsdp-root":
+        return fully_shard(model, mesh=mesh, reshard_after_forward=True)
     for part in (*model, model):
         fully_shard(part, mesh=mesh)
     return model
@@ -117,7 +119,10 @@ def saved(name, **options):
 
 def faults(mesh):
     kinds = ("data", "element", "up", "down", "gradient", "everywhere", "two")
-    for style, fault, ops in itertools.product(STYLES, kinds, (False, True)):
+    for style, fault, ops in [
+        *itertools.product(STYLES, kinds, (False, True)),
+        ("fsdp-root", "up", False),
+    ]:
         layers, batch = build(), batch_of(0 if style == "tp" else dist.get_rank())
         model = parallel(style, layers, mesh)
         plant(fault, layers, batch, style)

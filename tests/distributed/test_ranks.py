@@ -11,6 +11,8 @@ from torch import nn
 import tracemodel
 from tests.distributed.ranks_job import STYLES, WHOLE, batch_of, build, train, with_softmax
 from tracemodel import TensorUnavailable, TraceFormatError, TracemodelError
+from tracemodel.analysis.ranks import digest
+from tracemodel.formats import native
 
 each_style = pytest.mark.parametrize("style", STYLES)
 with_and_without_operators = pytest.mark.parametrize("ops", [False, True])
@@ -46,6 +48,13 @@ def test_ranks_are_one_trace(job, style, tmp_path):
     pd.testing.assert_frame_equal(tracemodel.load(trace.save(tmp_path)).to_dataframe(), frame)
     with pytest.raises(TracemodelError, match="from 0 to 1"):
         trace.on_rank(2)
+
+
+@pytest.mark.parametrize("format", ["transformers", "msprobe"])
+def test_other_formats_hold_several_ranks_too(job, tmp_path, format):
+    trace = tracemodel.load(tracemodel.load(job / "hand-all-False").save(tmp_path, format))
+    assert [call.rank for call in trace.find("1.act")] == trace.ranks == [0, 1]
+    assert blamed(trace)[0] == ("nonfinite", 1, "1.act")
 
 
 def test_close_covers_ranks_that_are_opened_later(job):
@@ -90,6 +99,19 @@ def test_faults_are_counted_by_their_causes(job, style, ops):
 @pytest.mark.parametrize("fault", ["element", "all"])
 def test_a_collective_in_a_modules_own_code(job, ops, fault):
     assert blamed(tracemodel.load(job / f"hand-{fault}-{ops}")) == [("nonfinite", 1, "1.act")]
+
+
+def test_a_bad_shard_of_the_outermost_module(job):
+    assert blamed(tracemodel.load(job / "fsdp-root-up-False")) == [("nonfinite", 1, "1.up")]
+
+
+@pytest.mark.parametrize("name", ["fsdp-up-True", "tp-gradient-False", "hand-all-False", "crash"])
+def test_saved_digests_give_the_same_findings(job, tmp_path, name):
+    for log in native.read(job / name).values():
+        native.write(log, tmp_path, digest.encoded(log))
+    assert all(digest.decoded(native.read(tmp_path).digest(rank)) for rank in range(2))
+    saved, derived = (tracemodel.load(folder).findings for folder in (tmp_path, job / name))
+    assert list(map(str, saved)) == list(map(str, derived))
 
 
 def test_replicas_with_the_same_data_fail_independently(job):
