@@ -221,3 +221,18 @@ def test_a_trace_without_modules_is_refused(tmp_path):
         torch.ones(2).cos()
     with pytest.raises(TraceFormatError, match="no module calls"):
         run.save(tmp_path, format="transformers")
+
+
+def test_a_dump_that_is_written_again_never_gives_the_new_values(tmp_path):
+    model, batch = models.mlp(), torch.randn(4, 8)
+
+    def dump(rows):
+        with tracemodel.trace() as run:
+            model(rows)
+        run.save(tmp_path, format="transformers")
+
+    dump(batch)
+    earlier = tracemodel.load(tmp_path)
+    dump(batch.flip(0))
+    with pytest.raises(tracemodel.TensorUnavailable, match="written again"):
+        earlier["0"].output.materialize()

@@ -51,17 +51,19 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_in_host_order(tensor: Tensor) -> bool:
     """Whether an ordinary tensor's elements are its bytes in host memory, in row-major order."""
-    return (
-        tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-        and _has_memory(tensor)
-    )
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return False
+    # Sharded training frees a storage and leaves its tensors pointing at nothing.
+    try:
+        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+        return tensor.untyped_storage().nbytes() >= end and (tensor.data_ptr() != 0 or end == 0)
+    except RuntimeError:
+        return False
 
 
 def bytes_of(tensor: Tensor) -> bytes:
     """A copy of the bytes of a small tensor that `is_in_host_order`."""
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()).raw
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -175,15 +177,6 @@ def _rows_of(nested: Tensor) -> list[Tensor]:
     if nested.layout is torch.jagged:
         return torch_private.jagged_rows(nested)
     return list(nested.detach().unbind())
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    # Sharded training frees a storage and leaves its tensors pointing at nothing.
-    try:
-        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-        return tensor.untyped_storage().nbytes() >= end and (tensor.data_ptr() != 0 or end == 0)
-    except RuntimeError:
-        return False
 
 
 def _check_readable(tensor: Tensor) -> None:

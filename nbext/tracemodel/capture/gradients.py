@@ -54,13 +54,13 @@ class GradientRecorder:
         if call.skipped:
             outputs = self._recomputed_outputs(call, output)
         elif call.original is not None:
-            call.original.outputs.update({name: slot for slot, name, _ in outputs})
+            call.original.outputs.update({seen.name: seen.slot for seen in outputs})
         elif call.row == NONE and call.outermost:
             # Without a slot, the note still tells that this tape takes part in a pass.
             outputs = [Seen(NONE, name, tensor) for name, tensor in tensors_in(output).items()]
-        for slot, _, tensor in (*call.weights, *outputs):
-            if tensor.requires_grad:
-                leave_note(tensor, slot, tape, self._key)
+        for seen in (*call.weights, *outputs):
+            if seen.tensor.requires_grad:
+                leave_note(seen.tensor, seen.slot, tape, self._key)
         is_own = call.row != NONE or call.original is not None
         tape.mark(self._log.calls[call.nearest].parent if is_own else call.nearest)
         if call.outermost:

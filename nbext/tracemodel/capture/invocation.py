@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -33,7 +33,8 @@ class Invocation:
     """What each recorder made of it."""
 
 
-class Seen(NamedTuple):
+@dataclass(slots=True)
+class Seen:
     """A live tensor and the slot that records it."""
 
     slot: int

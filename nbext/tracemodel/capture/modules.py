@@ -21,6 +21,8 @@ _SETTING_TYPES = frozenset({bool, int, float, str, type(None), torch.dtype})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _INFINITY_WORDS = frozenset({"inf", "-inf", "Inf", "-Inf"})
 _FUSING_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_HOLDERS = (nn.ParameterList, nn.ParameterDict)
+_FUSABLE = (*_FUSING_LAYERS, nn.MultiheadAttention, torch.jit.ScriptModule)
 
 
 class ParameterNames:
@@ -99,11 +101,11 @@ def joined(path: str, name: str) -> str:
 def type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(getattr(module, "original_name", type(module).__name__))
-    return _class_of(module).__name__
+    return _shown_class(type(module)).__name__
 
 
 def site_of(module: nn.Module, model: str, path: str) -> Site:
-    kind, settings = _class_of(module), _settings(module)
+    kind, settings = _shown_class(type(module)), _settings(module)
     return Site(
         "module",
         model,
@@ -118,20 +120,19 @@ def site_of(module: nn.Module, model: str, path: str) -> Site:
 
 def has_uncalled_holders(module: nn.Module) -> bool:
     """Whether some of its weights sit in submodules that never get a call of their own."""
-    return any(_is_holder(module, child) for _, child in torch_private.own_children(module))
+    children = torch_private.own_children(module)
+    return bool(children) and any(_is_holder(module, child) for _, child in children)
 
 
 def weights_of(module: nn.Module, *, holders: bool) -> list[tuple[Role, str, Tensor]]:
     """Its own parameters and buffers, and with `holders` those of submodules never called."""
-    weights = [
-        (role, name, tensor)
-        for role, items in (
-            (Role.PARAMETER, torch_private.own_parameters(module)),
-            (Role.BUFFER, torch_private.own_buffers(module)),
-        )
-        for name, tensor in items
-        if tensor is not None
-    ]
+    weights = []
+    for name, tensor in torch_private.own_parameters(module):
+        if tensor is not None:
+            weights.append((Role.PARAMETER, name, tensor))
+    for name, tensor in torch_private.own_buffers(module):
+        if tensor is not None:
+            weights.append((Role.BUFFER, name, tensor))
     for prefix, child in torch_private.own_children(module) if holders else ():
         if _is_holder(module, child):
             inner = weights_of(child, holders=True)
@@ -141,6 +142,8 @@ def weights_of(module: nn.Module, *, holders: bool) -> list[tuple[Role, str, Ten
 
 def may_fuse(module: nn.Module) -> bool:
     """Whether it may run as one kernel or as TorchScript, which a function mode would prevent."""
+    if not isinstance(module, _FUSABLE):
+        return False
     if isinstance(module, torch.jit.ScriptModule):
         return True
     attends = isinstance(module, nn.MultiheadAttention) and module.batch_first
@@ -152,8 +155,8 @@ def may_fuse(module: nn.Module) -> bool:
     return not (torch.is_grad_enabled() and any(one.requires_grad for one in module.parameters()))
 
 
-def _class_of(module: nn.Module) -> type:
-    kind = type(module)
+@lru_cache(maxsize=512)
+def _shown_class(kind: type) -> type:
     if torch_private.is_fully_sharded(kind):
         return kind.__bases__[-1]
     # A lazy module turns into this class during its first call.
@@ -162,7 +165,7 @@ def _class_of(module: nn.Module) -> type:
 
 def _is_holder(parent: nn.Module, child: nn.Module | None) -> bool:
     return child is not None and (
-        isinstance(child, nn.ParameterList | nn.ParameterDict)
+        isinstance(child, _HOLDERS)
         or isinstance(parent, torch.jit.ScriptModule)
         or type(parent) is nn.MultiheadAttention
     )

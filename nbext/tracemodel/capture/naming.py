@@ -14,19 +14,19 @@ from tracemodel.capture.surroundings import Variables, frames_from, self_of
 from tracemodel.log.rows import NONE, Site
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Model:
     name: str
     reference: weakref.ref[nn.Module]
     sites: list[Site] = field(default_factory=list)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Tally:
     calls: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Member:
     """A module as a part of one model. The recorder fills in the rest at its first call."""
 
@@ -42,10 +42,9 @@ class Member:
     """The site and the count of each operator that its own code ran."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Known:
     reference: weakref.ref[nn.Module]
-    is_wrapper: bool
     tally: Tally = field(default_factory=Tally)
     memberships: dict[Model, Member] = field(default_factory=dict)
     as_model: Model | None = None
@@ -65,14 +64,13 @@ class Naming:
         }
         self._named = [self._model_of(modules.unwrapped(module)) for module in named]
 
-    def is_wrapper(self, module: nn.Module) -> bool:
-        return self._knowledge(module).is_wrapper
-
     def find(self, module: nn.Module, parent: Member | None, caller: FrameType) -> Member | None:
         """The module's place, given the running module. `None` if it is not to be traced."""
         known = self._knowledge(module)
         if parent is not None and (member := known.memberships.get(parent.model)):
             return member
+        if modules.is_transparent(module):
+            return None
         if self._named:
             return self._within_named(known)
         if parent is not None:
@@ -93,8 +91,7 @@ class Naming:
     def _knowledge(self, module: nn.Module) -> _Known:
         known = self._known.get(id(module))
         if known is None or known.reference() is not module:
-            is_wrapper = modules.is_transparent(module)
-            known = self._known[id(module)] = _Known(weakref.ref(module), is_wrapper)
+            known = self._known[id(module)] = _Known(weakref.ref(module))
         return known
 
     def _within_named(self, known: _Known) -> Member | None:

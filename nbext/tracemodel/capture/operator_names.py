@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -55,15 +56,19 @@ class Operator:
     as_syntax: Operator | None = None
     """The same under the name it has when written as `a * b`."""
 
-    @property
+    @cached_property
     def is_collective(self) -> bool:
         return self.qualified_name.startswith("torch.distributed.")
 
-    @property
+    @cached_property
     def is_functional_collective(self) -> bool:
         return self.qualified_name.startswith("torch.ops._c10d_functional")
 
-    @property
+    @cached_property
+    def communicates(self) -> bool:
+        return self.is_collective or self.is_functional_collective
+
+    @cached_property
     def is_uninitialized(self) -> bool:
         return self.type.removeprefix("new_").startswith("empty")
 

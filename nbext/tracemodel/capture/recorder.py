@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracemodel.capture import dispatch, evidence, probes, torch_private
+from tracemodel.capture import dispatch, evidence, modules, probes, torch_private
 from tracemodel.capture.direct_forward import running_forwards
 from tracemodel.capture.gradients import GradientRecorder
 from tracemodel.capture.guard import Guard
@@ -151,11 +151,10 @@ class Recorder:
         self, module: nn.Module, call: OpenCall, around: OpenCall, caller: FrameType
     ) -> Member | None:
         """Work out where a module's call stands. `None` if it is not one of a traced model."""
-        if self._naming.is_wrapper(module):
-            call.member, call.is_wrapper = around.member, True
-            return None
         member = call.member = self._naming.find(module, around.member, caller)
         if member is None:
+            if modules.is_transparent(module):
+                call.member, call.is_wrapper = around.member, True
             return None
         if member.site == NONE:
             self._selection.prepare(member, module)
@@ -212,7 +211,7 @@ class Recorder:
     def _has_room(self, call: OpenCall) -> bool:
         if call.skipped:
             return False
-        if len(self._log.calls) < self._options.max_calls:
+        if self._writer.last_row + 1 < self._options.max_calls:
             return True
         self._log.notify(
             f"Recording stopped at max_calls={self._options.max_calls:,}, and the code ran on. "
@@ -308,14 +307,10 @@ class Recorder:
 
 
 def _within(around: OpenCall) -> OpenCall:
-    return OpenCall(
-        inside=around.inside,
-        step=around.step,
-        skipped=around.skipped,
-        nearest=around.nearest,
-        anchor=around.anchor,
-        tape=around.tape,
-    )
+    call = OpenCall()
+    call.inside, call.step, call.skipped = around.inside, around.step, around.skipped
+    call.nearest, call.anchor, call.tape = around.nearest, around.anchor, around.tape
+    return call
 
 
 def _inherited(call: OpenCall, error: BaseException, *, skip: int) -> Failure | None:

@@ -41,6 +41,10 @@ class _Treatment(Enum):
     """IPython's own frames, and everything outside them."""
 
 
+# Looking up an enum's member is slow, and these are needed for every frame of every call.
+_SHOW, _HIDE_WITH_CALLER, _END = _Treatment.SHOW, _Treatment.HIDE_WITH_CALLER, _Treatment.END
+
+
 def is_hidden(file: str) -> bool:
     """Whether frames of this file only pass a call on."""
     return file.startswith(_HIDDEN) or bool(_SHELL.search(file))
@@ -59,39 +63,37 @@ class StackRecorder:
     def record(self, frame: FrameType | None, anchor: tuple[int, int]) -> int:
         """The stack from `frame` outward. `anchor` is the `id` and stack of a frame further out."""
         anchor_frame, stack = anchor
-        shown = []
+        codes, shown = self._codes, []
         while frame is not None and id(frame) != anchor_frame:
-            treatment = self._treatment(frame.f_code)
-            if treatment is _Treatment.END:
-                break
-            if treatment is _Treatment.SHOW:
-                shown.append(frame)
-            elif treatment is _Treatment.HIDE_WITH_CALLER:
+            code = frame.f_code
+            treatment = (codes.get(id(code)) or self._learn(code))[0]
+            if treatment is _SHOW:
+                shown.append((frame, code))
+            elif treatment is _HIDE_WITH_CALLER:
                 frame = frame.f_back or frame
+            elif treatment is _END:
+                break
             frame = frame.f_back
         if frame is None or id(frame) != anchor_frame:
             stack = NONE
-        for frame in reversed(shown):
-            key = stack, id(frame.f_code), frame.f_lasti
+        for frame, code in reversed(shown):
+            key = stack, id(code), frame.f_lasti
             known = self._stacks.get(key)
             if known is None:
-                known = self._stacks[key] = self._extend(stack, frame.f_code, frame.f_lineno)
+                known = self._stacks[key] = self._extend(stack, code, frame.f_lineno)
             stack = known
         return stack
 
     def record_traceback(self, entries: list[TracebackType], stack: int) -> int:
         """`stack` extended by the frames of a traceback, which come outermost first."""
-        treatments = [self._treatment(entry.tb_frame.f_code) for entry in entries]
+        treatments = [self._learn(entry.tb_frame.f_code)[0] for entry in entries]
         for entry, own, callee in zip_longest(entries, treatments, treatments[1:]):
             if own is _Treatment.SHOW and callee is not _Treatment.HIDE_WITH_CALLER:
                 stack = self._extend(stack, entry.tb_frame.f_code, entry.tb_lineno)
         return stack
 
-    def _treatment(self, code: CodeType) -> _Treatment:
-        known = self._codes.get(id(code))
-        if known is None:
-            known = self._codes[id(code)] = self._classify(code), code
-        return known[0]
+    def _learn(self, code: CodeType) -> tuple[_Treatment, CodeType]:
+        return self._codes.setdefault(id(code), (self._classify(code), code))
 
     def _classify(self, code: CodeType) -> _Treatment:
         file = code.co_filename

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from types import FrameType
 
 import torch
@@ -17,11 +16,13 @@ from tracemodel.capture.options import Options
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import NonFiniteError
+from tracemodel.log.forms import TENSOR
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Failure, Role
 
 _NOT_READ = "The values of weights are not recorded by default. Trace again with params=True."
 _UNINITIALIZED = "It was uninitialized memory, whose content means nothing."
+_MADE_IN_CALL = "This buffer was made, and may have been changed, during the call."
 _IN_FLIGHT = "It is the result of an asynchronous collective that was not seen to complete."
 # Arithmetic on enums is slow, and this is done for every call.
 _TRAINING, _STATEFUL = int(CallFlag.TRAINING), int(CallFlag.STATEFUL)
@@ -38,8 +39,10 @@ class CallWriter:
         self.values = ValueRecorder(log, self.keeper)
         self.stacks = StackRecorder(log)
         self.transfers = collectives.Transfers()
+        self.last_row = NONE
         self._log = log
         self._options = options
+        self._lone_tensor = log.forms.add(TENSOR)
         self._wordy_types: set[type] = set()
 
     def begin(
@@ -49,13 +52,13 @@ class CallWriter:
         flat, subject = Flattened(self._wordy_types), invocation.subject
         named = subject if invocation.is_operator else call.member
         args, kwargs = invocation.args, invocation.kwargs
-        if invocation.is_operator and (subject.is_collective or subject.is_functional_collective):
+        if invocation.is_operator and subject.communicates:
             args, kwargs = collectives.arguments_with_group(invocation)
         names = named.parameter_names.covering(len(args))  # type: ignore[union-attr]
         form = self._log.forms.add(flat.add_call(names, args, kwargs))
         flags = _STATEFUL * flat.stateful | _mode_flags(subject)
         stack = self.stacks.record(caller, call.anchor)
-        call.row = call.nearest = self._log.calls.append(
+        call.row = call.nearest = self.last_row = self._log.calls.append(
             site, call.nearest, ordinal, call.step, flags, stack, form, NONE
         )
         call.anchor = invocation.frame, stack
@@ -74,15 +77,17 @@ class CallWriter:
         else:
             result, why_unread = output, None
             self._finish_module(invocation, call)
-        flat = Flattened(self._wordy_types)
-        self._log.calls.set(
-            call.row, "output_form", self._log.forms.add(flat.add("output", result))
-        )
-        if invocation.is_operator and self._defer(subject, call.row, flat, output):
-            return
         is_outermost = call.outermost and not invocation.is_operator
         place = Place.OUTERMOST_OUTPUT if is_outermost else Place.WITHIN
-        call.outputs = self._add_all(invocation, call, Role.OUTPUT, flat, place, why_unread)
+        if type(result) is Tensor and not (invocation.is_operator and subject.communicates):
+            self._log.calls.set(call.row, "output_form", self._lone_tensor)
+            call.outputs = [self._add(call.row, Role.OUTPUT, "output", result, place, why_unread)]
+            return
+        flat = Flattened(self._wordy_types)
+        form = self._log.forms.add(flat.add("output", result))
+        self._log.calls.set(call.row, "output_form", form)
+        if not (invocation.is_operator and self._defer(subject, call.row, flat, output)):
+            call.outputs = self._add_all(invocation, call, Role.OUTPUT, flat, place, why_unread)
 
     def add_arrivals(self, arrivals: list[tuple[collectives.Transfer, bool]]) -> None:
         """Add the outputs of asynchronous collectives, with their values if they are complete."""
@@ -118,8 +123,9 @@ class CallWriter:
         module = invocation.subject
         if call.lazy:
             self._add_weights(module, call)
-        hides_layers = self._options.ops or not isinstance(module, nn.MultiheadAttention)
-        if not invocation.has_children and hides_layers and modules.may_fuse(module):
+        if invocation.has_children or not modules.may_fuse(module):
+            return
+        if self._options.ops or not isinstance(module, nn.MultiheadAttention):
             self.add_flag(call.row, CallFlag.OPAQUE)
 
     def _add_all(
@@ -147,20 +153,16 @@ class CallWriter:
     def _add_weights(self, module: nn.Module, call: OpenCall) -> None:
         holders = call.member is not None and call.member.has_holders
         weights = modules.weights_of(module, holders=holders)
-        if not call.lazy and any(nn.parameter.is_lazy(tensor) for _, _, tensor in weights):
-            call.lazy = True
-            return
-        reasons = self._why_weights_unread(call)
-        call.weights = [
-            self._add(call.row, role, name, tensor, Place.WITHIN, reasons.get(role))
-            for role, name, tensor in weights
-        ]
-
-    def _why_weights_unread(self, call: OpenCall) -> Mapping[Role, str]:
-        if not self._options.params:
-            return {Role.PARAMETER: _NOT_READ, Role.BUFFER: _NOT_READ}
-        changed = "This buffer was made, and may have been changed, during the call."
-        return {Role.BUFFER: changed} if call.lazy else {}
+        for _, _, tensor in () if call.lazy else weights:
+            if type(tensor) is not nn.Parameter and nn.parameter.is_lazy(tensor):
+                call.lazy = True
+                return
+        call.weights = seen = []
+        for role, name, tensor in weights:
+            why_unread = None if self._options.params else _NOT_READ
+            if call.lazy and role is Role.BUFFER:
+                why_unread = why_unread or _MADE_IN_CALL
+            seen.append(self._add(call.row, role, name, tensor, Place.WITHIN, why_unread))
 
     def _add(
         self, row: int, role: Role, name: str, tensor: Tensor, place: Place, why_unread: str | None

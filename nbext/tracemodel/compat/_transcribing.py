@@ -59,7 +59,7 @@ class Transcriber:
 
 class _Printer:
     def __init__(self, seen: Sequence[Seen], use_repr: bool, *, shows_graph: bool) -> None:
-        self._slots = {id(tensor): slot for slot, _, tensor in seen}
+        self._slots = {id(one.tensor): one.slot for one in seen}
         self._use_repr = use_repr
         self._shows_graph = shows_graph
 

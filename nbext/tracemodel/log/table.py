@@ -17,14 +17,15 @@ ItemT = TypeVar("ItemT", bound=Hashable)
 class Table(Generic[RowT]):
     """Numeric columns that grow a row at a time.
 
-    Rows are packed into one buffer, so a row is added whole or not at all: neither an interrupt
-    nor another thread can leave the columns at different lengths.
+    Rows are packed into one buffer, so a row is added whole or not at all: an interrupt
+    cannot leave the columns at different lengths.
     """
 
     def __init__(self, row_type: type[RowT], codes: str) -> None:
         """`codes` holds one `struct` format character for each field of `row_type`."""
         self._row_type = row_type
         self._struct = struct.Struct("<" + codes)
+        self._pack = self._struct.pack
         self._size = self._struct.size
         fields = zip(row_type._fields, codes, strict=True)
         self.dtype = np.dtype([(name, "<" + code) for name, code in fields])
@@ -45,10 +46,13 @@ class Table(Generic[RowT]):
         return self._row_type._make(self._struct.unpack_from(self._data, row * self._size))
 
     def append(self, *cells: float) -> int:
-        """Add a row and return its number."""
-        with self._lock:
-            self._data += self._struct.pack(*cells)
-            return len(self._data) // self._size - 1
+        """Add a row and return its number. Writers take turns; readers may come at any time."""
+        try:
+            self._data += self._pack(*cells)
+        except BufferError:
+            with self._lock:
+                self._data += self._pack(*cells)
+        return len(self._data) // self._size - 1
 
     def replace(self, row: int, *cells: float) -> None:
         """Fill in a row that was added before its content was known."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -59,12 +59,18 @@ def with_file(dumped: Dumped, file: Path | None, load: Callable[[Path], object])
     if file is None:
         return dumped
     # The working directory may have changed by the time someone asks.
-    place = file.absolute()
-    signature, summary, size = dumped.signature, dumped.summary, file.stat().st_size
-    return Dumped(signature, summary, lambda: _read(place, load, dumped), size, dumped.checksum)
+    place, stamp = file.absolute(), _stamp_of(file)
+    return replace(dumped, read=lambda: _read(place, stamp, load, dumped), size=stamp[0])
 
 
-def _read(file: Path, load: Callable[[Path], object], dumped: Dumped) -> Tensor:
+def _stamp_of(file: Path) -> tuple[int, int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _read(
+    file: Path, stamp: tuple[int, int, int], load: Callable[[Path], object], dumped: Dumped
+) -> Tensor:
     try:
         tensor = load(file)
         if not isinstance(tensor, Tensor):
@@ -72,6 +78,8 @@ def _read(file: Path, load: Callable[[Path], object], dumped: Dumped) -> Tensor:
         _check_type(tensor, dumped.signature)
         tensor = copy_to_host(tensor.detach())
         _check_extremes(tensor, dumped.summary)
+        if _stamp_of(file) != stamp:
+            raise ValueError("it was written again after the dump was loaded. Load the dump anew")
     except Exception as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise DamagedTensorError(f"{file} cannot be used: {cause}") from error
