@@ -17,7 +17,7 @@ torch.set_num_threads(1)"""
 
 
 # Not for the whole session: Playwright runs an event loop, which would break tests of `await`.
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_notebook(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Notebook]:
     expect.set_options(timeout=PATIENCE_SECONDS * 250)
     with jupyterlab(tmp_path_factory.mktemp("lab")) as server, sync_playwright() as playwright:

@@ -20,6 +20,8 @@ from tests.browser.gestures import (
 )
 from tests.browser.models import batch
 
+pytestmark = pytest.mark.xdist_group("browser")
+
 
 def identity_of(expression, flags=""):
     return f"%%tracemodel run {flags}\ngiven = {expression}\ntorch.nn.Identity()(given);"

@@ -14,64 +14,19 @@ import torch
 import traitlets
 from hypothesis import given
 from hypothesis import strategies as st
-from IPython.core.interactiveshell import InteractiveShell
 from ipywidgets.widgets.widget import _instances as registry
 from safetensors.torch import load
 from torch import nn
-from traitlets.config import Config
 
 import tracemodel
+from tests.browser.asking import Refused, ask, every_row, fetch, private_shell, traced
 from tests.browser.models import Stack, batch, named, train
-from tracemodel.notebook import downloads, viewer
+from tracemodel.notebook import viewer
 from tracemodel.notebook.tensor_rows import sorted_slice
 from tracemodel.notebook.variables import bind
 from tracemodel.notebook.widget import widget_for
 
-
-class Refused(Exception):
-    pass
-
-
-def ask(widget, request, scope=None, **parameters):
-    replies = []
-    widget.send = lambda content, buffers=(): replies.append((content, buffers))
-    message = {"id": "1", "request": request, "parameters": parameters, "scope": scope or {}}
-    widget._handle_custom_msg(json.loads(json.dumps(message)), [])
-    ((content, buffers),) = replies
-    if "error" in content:
-        raise Refused(content["error"])
-    return {**content["result"], "buffers": buffers}
-
-
-def fetch(widget, request, **parameters):
-    ticket, chunks = ask(widget, request, **parameters)["ticket"], []
-    while not (reply := ask(widget, "chunk", ticket=ticket))["done"]:
-        chunks += reply["buffers"]
-    assert max(map(len, chunks)) <= downloads.CHUNK_BYTES
-    return b"".join(chunks)
-
-
-def every_row(widget, request, **parameters):
-    rows, page = [], 0
-    while more := ask(widget, request, page=page, **parameters)["rows"]:
-        rows, page = rows + more, page + 1
-    return rows
-
-
-def traced(model, *inputs, **options):
-    with tracemodel.trace(**options) as run:
-        for one in inputs:
-            model(one)
-    return run
-
-
-@pytest.fixture
-def shell():
-    config = Config({"HistoryManager": {"enabled": False}})
-    main = sys.modules["__main__"]
-    yield InteractiveShell.instance(config=config)
-    InteractiveShell.clear_instance()
-    sys.modules["__main__"] = main
+shell = pytest.fixture(private_shell)
 
 
 def test_every_call_can_be_revealed_and_its_line_is_that_call():

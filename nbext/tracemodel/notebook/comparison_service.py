@@ -34,8 +34,8 @@ class ComparisonService:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
         self._outcome = outcome = comparison._outcome
-        self._first = first = comparison._conclusion.first
-        self._outline = PairedOutline(outcome, NONE if first is None else first.reference)
+        self._first = comparison._conclusion.first
+        self._outline = PairedOutline(outcome, self._first)
         columns = Columns(outcome.reference.log)
         self._navigator = Navigator(self._outline, columns, self._outline.describe)
         self._differences = Differences(outcome)
@@ -52,9 +52,7 @@ class ComparisonService:
         }
 
     def first_screen(self, prune: bool) -> Json:
-        place = self._navigator.opening(
-            None if self._first is None else self._first.reference, prune
-        )
+        place = self._navigator.opening(self._outline.witness, prune)
         screen = {**self._heading(), "place": place, "scope": {}}
         return with_answers(screen, self.handlers({}), _first_questions(place))
 
@@ -66,7 +64,7 @@ class ComparisonService:
         calls = calls[np.argsort(reference.exits[calls])]
         urgency = np.where(np.isnan(outline.errors[calls]), -1, outline.errors[calls])
         # No neighbour may stand for the first divergence, however much larger its error is.
-        urgency = np.where(calls == outline.culprit, np.inf, np.minimum(urgency, 1e308))
+        urgency = np.where(calls == outline.witness, np.inf, np.minimum(urgency, 1e308))
         return {"points": [self._point(call) for call in calls[charts.thinned(urgency)].tolist()]}
 
     def pair(self, call: int) -> Json:
@@ -108,7 +106,7 @@ class ComparisonService:
         return {
             "verdict": shorten(conclusion.verdict, LONGEST_TEXT),
             "tone": "troubled" if first else "healthy" if conclusion.agrees else "neutral",
-            "findings": [] if first is None else [{**finding, "call": first.reference}],
+            "findings": [] if first is None else [{**finding, "call": self._outline.witness}],
             "moreFindings": 0,
             "notices": [shorten(note, LONGEST_TEXT) for note in notes],
             "totals": tally.removesuffix("."),
@@ -127,7 +125,7 @@ class ComparisonService:
             "height": error if is_measured else None,
             "std": None,
             "nonFinite": "" if is_measured else "differs in a way that has no relative error",
-            "tone": "first" if judgement["first"] else judgement["status"],
+            "tone": "first" if call == self._outline.witness else judgement["status"],
         }
 
     def _metrics_row(self, row: int) -> Json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.comparison.explaining import Explanation
 from tracemodel.analysis.comparison.locating import Status
 from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
@@ -20,8 +21,8 @@ _FEWEST_FOLDED = 2
 
 
 class PairedOutline(Outline):
-    def __init__(self, outcome: Outcome, first: int) -> None:
-        """`first` is the reference's call in the first divergence, or `NONE`."""
+    def __init__(self, outcome: Outcome, divergence: Explanation | None) -> None:
+        first = NONE if divergence is None else divergence.reference
         reference, calls = outcome.reference, outcome.pairs.reference
         super().__init__(reference.log)
         self.culprit = first
@@ -29,6 +30,8 @@ class PairedOutline(Outline):
         self.pairs = np.full(len(reference.sites), NONE)
         """By call: its pair, or `NONE`."""
         self.pairs[calls] = np.arange(len(calls))
+        self.witness = None if divergence is None else self._witness_of(first)
+        """The paired call whose tensors show the first divergence."""
         self.errors = np.append(outcome.errors, np.nan)[self.pairs]
         statuses = np.append(outcome.statuses, Status.UNCOMPARED)[self.pairs]
         is_notable = statuses > Status.AGREES
@@ -75,6 +78,13 @@ class PairedOutline(Outline):
             "expandable": row.child_count > 0 and not is_flat,
         }
 
+    def _witness_of(self, first: int) -> int:
+        """The blame can fall on the code of a wrapper that only the reference has."""
+        outcome, culprit = self._outcome, self._outcome.culprit
+        if self.pairs[first] != NONE or culprit is None or culprit.row == NONE:
+            return first
+        return int(outcome.pairs.reference[outcome.rows["pair"][culprit.row]])
+
     def _describe_fold(self, fold: Fold) -> Json:
         members = fold.members
         return {
@@ -89,11 +99,15 @@ class PairedOutline(Outline):
 
     def _other_name(self, call: int) -> str:
         """What the candidate calls it, if that is something else."""
-        partner, log = self.partner_of(call), self._outcome.candidate.log
-        if partner == NONE:
+        pair, pairs = self.pairs[call], self._outcome.pairs
+        if pair == NONE:
             return ""
-        theirs = name_within(log, partner, log.calls[partner].parent)
-        return "" if theirs == name_within(self.log, call, self.log.calls[call].parent) else theirs
+        holder = pairs.parent[pair]
+        ours, theirs = (
+            name_within(side.log, int(calls[pair]), NONE if holder == NONE else int(calls[holder]))
+            for side, calls in self._outcome.sides()
+        )
+        return "" if theirs == ours else theirs
 
 
 def _pairs_judged_by_summary(rows: Column) -> Column:

@@ -8,7 +8,6 @@ from tracemodel.analysis.captions import Caption, sentence_of
 from tracemodel.analysis.comparison import report
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.wording import number
-from tracemodel.log.rows import NONE
 from tracemodel.notebook.channel import Json
 from tracemodel.notebook.columns import Columns
 from tracemodel.notebook.navigator import Navigator, pages_in_sight
@@ -22,16 +21,15 @@ def render_comparison(outcome: Outcome, conclusion: report.Conclusion, token: st
     first = conclusion.first
     details = [] if first is None else [f"  {line}" for line in first.details]
     remarks = map(sentence_of, [*details, *report.notes(outcome)])
-    lines = _lines(outcome, NONE if first is None else first.reference)
+    lines = _lines(PairedOutline(outcome, first))
     body = ['<div class="tm-static-tree">', *lines, "</div>"]
     return page(f"{'⚠ ' if first else ''}{conclusion.verdict}", remarks, body, token)
 
 
-def _lines(outcome: Outcome, first: int) -> Iterator[str]:
+def _lines(outline: PairedOutline) -> Iterator[str]:
     """The rows that the widget opens on."""
-    outline = PairedOutline(outcome, first)
     navigator = Navigator(outline, Columns(outline.log), outline.describe)
-    place = navigator.opening(None if first == NONE else first, prune=True)
+    place = navigator.opening(outline.witness, prune=True)
     if place["selected"] is None:
         return
     pages = [given["page"] for _, given in pages_in_sight(place)]

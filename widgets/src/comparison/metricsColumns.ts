@@ -39,6 +39,7 @@ export const METRICS_COLUMNS: Column<MetricsRow>[] = [
     style: ({ state }) => (state === "differs" ? "tm-bad" : state === "unknown" && "tm-faint"),
   },
   figure("relative_error", "rel. error"),
+  figure("tolerance", "allowed"),
   figure("max_abs_error", "max abs"),
   { ...figure("cosine"), content: cosine },
   {
@@ -46,7 +47,6 @@ export const METRICS_COLUMNS: Column<MetricsRow>[] = [
     content: ({ outside }) => (outside === null ? "–" : `${brief(100 * Number(outside))}%`),
   },
   both("shape", ({ type, nonFinite }) => (nonFinite ? `${type} ${nonFinite}` : type)),
-  figure("tolerance", "allowed"),
 ];
 
 export function isKept({ reference, candidate }: MetricsRow): boolean {

@@ -2,6 +2,7 @@ import { useContext, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { useLatest } from "../hooks/useAnswer";
 import { useAttempt } from "../hooks/useAttempt";
+import { onEnter } from "../keys";
 
 /** Asks for a folder, and says where the trace went or why it did not. */
 export function SaveForm({ onClose }: { onClose: () => void }) {
@@ -39,6 +40,7 @@ export function SaveForm({ onClose }: { onClose: () => void }) {
           value={folder}
           readOnly={busy}
           spellcheck={false}
+          onKeyDown={onEnter(onSubmit)}
           onInput={(event) => {
             setTyped(event.currentTarget.value);
             dismiss();

@@ -1,4 +1,5 @@
 import { clamp } from "../format";
+import { onEnter } from "../keys";
 
 interface Props {
   label: string;
@@ -6,7 +7,7 @@ interface Props {
   first: number;
   last: number;
   /** Takes a function of the current value, so that quick clicks add up. */
-  onChange: (next: (current: number) => number) => void;
+  onChange: (next: (current: number) => number, typed?: boolean) => void;
 }
 
 /** A whole number to type, or to move by one. */
@@ -16,7 +17,7 @@ export function Stepper({ label, value, first, last, onChange }: Props) {
     const typed = Math.round(input.valueAsNumber);
     // What was typed may be refused, and the box must then not go on showing it.
     input.value = String(value);
-    if (Number.isFinite(typed)) onChange(() => clamp(typed, first, last));
+    if (Number.isFinite(typed)) onChange(() => clamp(typed, first, last), true);
   }
   return (
     <span class="tm-stepper">
@@ -37,6 +38,7 @@ export function Stepper({ label, value, first, last, onChange }: Props) {
         value={value}
         style={{ width: `${String(last).length + 2}ch` }}
         onChange={(event) => enter(event.currentTarget)}
+        onKeyDown={onEnter((event) => enter(event.currentTarget as HTMLInputElement))}
       />
       <button
         type="button"

@@ -17,17 +17,23 @@ export function useRank(opening: Screen, selection: Selection) {
     problem: "",
   });
   const queue = useRef(Promise.resolve());
+  const traits = useRef(selection);
+  traits.current = selection;
 
   // Each move starts where the last one ended, so three quick clicks go three ranks.
   const move = (target: () => Given<"rank">) => {
     queue.current = queue.current
       .then(async () => {
-        const given = target();
+        const [given, before] = [target(), traits.current];
         if (given.rank === state.rank) return;
         const screen = await state.channel.ask("rank", given);
         Object.assign(state, { screen, channel: first.to(screen), rank: given.rank, problem: "" });
         Object.assign(state.whereabouts, screen.place);
-        selection.publish(screen.place.selected, given.rank);
+        // What Python has set meanwhile is newer than the answer.
+        const { rank, wanted, publish } = traits.current;
+        const isOvertaken =
+          before.rank === given.rank && (rank !== before.rank || wanted !== before.wanted);
+        if (!isOvertaken) publish(screen.place.selected, given.rank);
       })
       .catch((error) => {
         state.problem = problemOf(error);
@@ -35,27 +41,26 @@ export function useRank(opening: Screen, selection: Selection) {
       })
       .then(() => redraw({}));
   };
-  const toRank = (next: (current: number) => number) =>
+  const toRank = (next: (current: number) => number, typed = false) =>
     move(() => {
       const { view, selected } = state.whereabouts;
-      return { rank: nearestSaved(state, next(state.rank)), origin: state.rank, view, selected };
+      const rank = typed ? next(state.rank) : nearestSaved(state, next(state.rank));
+      return { rank, origin: state.rank, view, selected };
     });
   /** `selected` is a call on `rank`, so the rows that are open here mean nothing to it. */
-  const toCall = (rank: number, selected: number | null) =>
-    move(() => {
-      const view = { ...state.whereabouts.view, open: [], unfolded: [] };
-      return { rank, origin: rank, view, selected };
-    });
+  const callOn = (rank: number, selected: number | null) => {
+    const view = { ...state.whereabouts.view, open: [], unfolded: [] };
+    return { rank, origin: rank, view, selected };
+  };
+  const toCall = (rank: number, call: number) => move(() => callOn(rank, call));
   useLayoutEffect(() => {
-    if (selection.rank !== undefined && selection.rank !== state.rank)
-      toCall(selection.rank, selection.wanted);
+    move(() => callOn(traits.current.rank ?? state.rank, traits.current.wanted));
   }, [selection.rank]);
   return { ...state, toRank, toCall };
 }
 
 /** A missing rank is passed over. With none beyond it, the kernel says why it is missing. */
 function nearestSaved({ rank, screen }: { rank: number; screen: Screen }, wanted: number): number {
-  if (Math.abs(wanted - rank) !== 1) return wanted;
   const onward = screen.ranks?.saved.filter((one) => (one - rank) * (wanted - rank) > 0) ?? [];
   return onward.at(wanted > rank ? 0 : -1) ?? wanted;
 }

@@ -1,0 +1,84 @@
+"""Running calls again and saving, in a real JupyterLab."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.gestures import THREE_STEPS, button, line, materialize, selected_name
+
+pytestmark = pytest.mark.xdist_group("browser")
+
+POISONED = "%%tracemodel run --keep inputs\nmodel = Stack(poisoned=5)\nmodel(batch());"
+
+
+def find_the_operator(place, widget):
+    button(place, "Find the operator").click()
+    return widget.get_by_label("Operators")
+
+
+def test_zoom_to_the_operator_and_back(notebook):
+    widget = notebook.widget(POISONED)
+    line(widget, "head").click()
+    zoomed = find_the_operator(widget.locator(".tm-heading"), widget)
+    expect(selected_name(zoomed)).to_have_text("sqrt in model.layers.5.mlp")
+    expect(zoomed.locator(".tm-source")).to_contain_text("torch.sqrt(hidden - 100)")
+    line(zoomed, "mul").click()
+    expect(zoomed.get_by_role("table")).to_have_attribute("aria-busy", "false")
+    expect(materialize(zoomed, "output")).to_contain_text("Now in mul_output")
+
+    button(widget, "← Back to the trace").click()
+    expect(selected_name(widget)).to_have_text("model.head")
+    zoomed = find_the_operator(widget.get_by_label("Selected call"), widget)
+    expect(line(zoomed, "linear")).to_be_visible()
+
+
+def test_zoom_into_a_crash(notebook):
+    widget = notebook.widget(
+        "%%tracemodel\nmodel = Stack()\nmodel.layers[4].mlp.down.half()\nmodel(batch())"
+    )
+    zoomed = find_the_operator(widget.locator(".tm-heading"), widget)
+    expect(selected_name(zoomed)).to_have_text("linear in model.layers.4.mlp.down")
+    expect(zoomed.get_by_role("treeitem", selected=True)).to_contain_text("raised here")
+
+
+def test_recompute_and_what_cannot_run_again(notebook):
+    widget = notebook.widget(POISONED)
+    expect(materialize(widget, "x")).to_contain_text("Recomputed")
+    output = notebook.run("mlp_x.equal(run['layers.5.norm'].replay())")
+    expect(output).to_contain_text("True")
+
+    notebook.run("run.close()")
+    button(widget.locator(".tm-heading"), "Find the operator").click()
+    expect(widget.locator(".tm-heading output")).to_contain_text("closed")
+
+
+def test_the_program_is_shown_and_copied(notebook):
+    widget = notebook.widget(POISONED)
+    button(widget, "Program").click()
+    expect(widget.locator("pre")).to_contain_text("aten.sqrt")
+    button(widget, "Copy source").click()
+    expect(widget).to_contain_text("Copied")
+    source = notebook.page.evaluate("navigator.clipboard.readText()")
+    expect(notebook.run(f"run['layers.5.mlp'].program().source == {source!r}")).to_contain_text(
+        "True"
+    )
+
+
+def test_save_and_browse_what_was_saved(notebook, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    widget = notebook.widget(THREE_STEPS)
+    button(widget, "Save").click()
+    form = widget.get_by_label("Save the trace")
+    expect(form.get_by_label("Folder")).to_have_value("trace")
+    form.get_by_label("Folder").fill(str(tmp_path))
+    form.get_by_label("Folder").press("Enter")
+    expect(form).to_contain_text("it is not empty and is not a trace")
+    form.get_by_label("Folder").fill(str(tmp_path / "run"))
+    button(form, "Save here").click()
+
+    loaded = notebook.widget(form.locator("code").inner_text())
+    expect(materialize(loaded, "x")).to_contain_text("Now in")
+    expect(button(loaded, "Program")).to_have_count(0)
+    button(form, "Save here").click()
+    expect(form).to_contain_text("already holds a trace")
+    button(form, "Replace").click()
+    expect(form).to_contain_text("Saved.")

@@ -1,0 +1,9 @@
+/** A notebook cancels what Enter would do in a text box, so the key has to be handled. */
+export function onEnter(action: (event: KeyboardEvent) => void) {
+  return (event: KeyboardEvent) => {
+    if (event.key !== "Enter" || event.shiftKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    action(event);
+  };
+}
