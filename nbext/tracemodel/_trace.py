@@ -123,10 +123,7 @@ class Trace:
         format: Literal["tracemodel", "transformers", "msprobe"] = "tracemodel",
     ) -> Path:
         """Write the trace and its kept tensors to the folder `path`, which is returned."""
-        from tracemodel.formats import saving
-
-        with unobserved():
-            return saving.save(self._log, path, format)
+        return self._save(path, format)
 
     def close(self) -> None:
         """Free the kept tensors and their files, and let go of the models. The summaries stay."""
@@ -148,6 +145,15 @@ class Trace:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.tree())
+
+    def _save(self, path: str | os.PathLike[str], format: str, **options: object) -> Path:
+        from tracemodel.analysis.ranks import digest
+        from tracemodel.formats import saving
+
+        with unobserved():
+            if format == "tracemodel" and self._log.world_size > 1:
+                options["digest"] = digest.encoded(self._log)
+            return saving.save(self._log, path, format, **options)
 
     def _causes(self) -> list[Cause]:
         log = self._log

@@ -9,7 +9,6 @@ import tracemodel
 from tests.benchmarks import frontend
 from tests.benchmarks.meters import cost_of
 from tests.benchmarks.workloads import tiny_batch, tiny_blocks
-from tracemodel.formats import native
 
 _BLOCKS = 100
 CALLS = 3 * _BLOCKS + 1
@@ -22,7 +21,7 @@ def save(folder: Path, count: int) -> None:
         with tracemodel.trace(model) as trace:
             model(tiny_batch())
         trace._log.rank, trace._log.world_size = rank, count
-        native.write(trace._log, folder)
+        trace.save(folder)
 
 
 def open_first_screen(folder: Path) -> dict[str, float]:

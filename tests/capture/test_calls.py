@@ -220,7 +220,20 @@ def test_graph_capture_sees_nothing_of_ours():
     with tracemodel.trace():
         assert str(torch.jit.trace(model, X).inlined_graph).count("aten::") == expected
         assert_identical(torch.fx.symbolic_trace(model)(X), model(X))
-        assert_identical(torch.export.export(model, (X,)).module()(X), model(X))
+        for strict in False, True:
+            assert_identical(torch.export.export(model, (X,), strict=strict).module()(X), model(X))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("ops", [False, True])
+def test_cond_keeps_the_gradients_of_its_branches(ops):
+    layer = nn.Linear(8, 8)
+    model = Apply(lambda x: torch.cond(x.max() > 0, lambda x: layer(x), lambda x: x * 2, (x,)))
+    with tracemodel.trace(ops=ops) as run:
+        (traced,) = torch.autograd.grad(model(X).sum(), layer.weight)
+    assert_identical(traced, *torch.autograd.grad(layer(X).sum(), layer.weight))
+    assert_identical(run[""].output.materialize(), layer(X))
+    assert run.notices == []
 
 
 @pytest.mark.parametrize("way", ["wrapper", "in place", "function"])

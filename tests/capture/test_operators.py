@@ -67,6 +67,7 @@ def test_operators_outside_modules_follow_the_steps():
     assert [(root.type, root.step) for root in run.roots] == [("Sequential", 1), ("mean", 1)]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="its collectives bypass function modes")
 def test_collectives(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

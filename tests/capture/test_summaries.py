@@ -129,6 +129,7 @@ def test_nested(layout, options):
     assert all(map(torch.equal, record.materialize().unbind(), rows))
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="this torch has no float4")
 def test_dtype_without_arithmetic_keeps_its_bytes():
     packed = torch.arange(6, dtype=torch.uint8)
     record = record_of(packed.view(torch.float4_e2m1fn_x2), keep="all", memory=0)

@@ -165,10 +165,17 @@ def test_backward_works_and_the_trace_can_be_taken_within_the_block():
     assert torch.equal(run["2"].output.grad.materialize(), torch.ones(2, 2))
 
 
+def test_other_files_in_the_folder_are_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with debug_mode(models.mlp(), tmp_path) as model:
+        model(torch.randn(2, 8))
+    assert len(tracemodel.load(tmp_path).calls) == 4
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
 def test_bad_arguments_fail_at_once(tmp_path):
     model = models.mlp()
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine" / "thesis.tex").touch()
+    (tmp_path / "mine").touch()
     with pytest.raises(TraceFormatError, match="mine"):
         enable_debug(model, tmp_path / "mine")
     with pytest.raises(TracemodelError, match="Module"):

@@ -1,5 +1,6 @@
 """Run by torchrun on two ranks. Each check raises if tracing got something wrong."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -132,6 +133,20 @@ def check_point_to_point():
     assert run.find("irecv")[0].output.mean == 5 + dist.get_rank()
 
 
+def check_dead_peer(mesh):
+    """The failure of a collective must reach the user's code, even if the trace meets it first."""
+    model = tensor_parallel(mesh)
+    if dist.get_rank() == 1:
+        os._exit(0)
+    try:
+        with tracemodel.trace() as run:
+            model(torch.ones(2, 8)).sum().item()
+    except RuntimeError:
+        assert (len(run.findings), run.notices) == (1, [])
+        print("rank 0 heard of its dead peer", flush=True)
+    os._exit(0)
+
+
 def main():
     mesh = init_device_mesh("cpu", (2,))
     for style in data_parallel, sharded, sharded_leaves, tensor_parallel:
@@ -143,7 +158,7 @@ def main():
     check_point_to_point()
     dist.barrier()
     print(f"rank {dist.get_rank()} passed", flush=True)
-    dist.destroy_process_group()
+    check_dead_peer(mesh)
 
 
 if __name__ == "__main__":

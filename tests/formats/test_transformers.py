@@ -236,3 +236,9 @@ def test_a_dump_that_is_written_again_never_gives_the_new_values(tmp_path):
     dump(batch.flip(0))
     with pytest.raises(tracemodel.TensorUnavailable, match="written again"):
         earlier["0"].output.materialize()
+
+
+def test_never_written_beside_a_trace_that_load_would_prefer(tmp_path):
+    run = traced(models.mlp(), torch.randn(2, 8))
+    with pytest.raises(TraceFormatError, match="our own format"):
+        run.save(run.save(tmp_path), format="transformers")

@@ -87,8 +87,7 @@ def _mismatch(log: Log, call: int, failure: Failure, operands: list[_Operand]) -
     if (numbered := _NUMBERED_TENSOR.search(failure.message)) is not None:
         # `cat` and `stack` say which of their tensors does not fit the first.
         is_listed = int(numbered[1]) < len(operands) and operands[0].name.endswith(".0")
-        operands = [operands[0], operands[int(numbered[1])]] if is_listed else operands
-        return f"{operands[0]} but {operands[1]}" if len(operands) == 2 else ""
+        return f"{operands[0]} but {operands[int(numbered[1])]}" if is_listed else ""
     if "indices" in failure.message:
         return ""
     checks: tuple[tuple[re.Pattern[str], Callable[[_Operand, _Operand], bool]], ...] = (

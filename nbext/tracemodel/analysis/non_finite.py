@@ -120,8 +120,10 @@ def _may_read(log: Log, call: int, weight: int) -> bool:
     """An operator reads only what it is given."""
     if log.site_of(call).kind == "module":
         return True
-    shapes = (log.signature_of(value).shape for value in log.values_of(call, Role.INPUT).values())
-    return log.signature_of(weight).shape in shapes
+    shapes = {log.signature_of(value).shape for value in log.values_of(call, Role.INPUT).values()}
+    signature = log.signature_of(weight)
+    sharding = signature.sharding
+    return signature.shape in shapes or (sharding is not None and sharding.global_shape in shapes)
 
 
 def _kind_of(log: Log, value: int) -> str:

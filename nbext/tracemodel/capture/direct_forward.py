@@ -53,7 +53,10 @@ class _WatchedForward:
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Callable[..., Any]:
         if module is None:
             return self._function
-        if torch.compiler.is_compiling() or this_thread.running is not None:
+        if torch.compiler.is_dynamo_compiling():
+            # The compiler cannot follow the making of a method.
+            return functools.partial(self._function, module)
+        if this_thread.running is not None or torch.compiler.is_compiling():
             return MethodType(self._function, module)
         asker = sys._getframe(1).f_globals.get("__name__") or ""
         from_library = asker.partition(".")[0] in ("torch", "tracemodel")

@@ -13,6 +13,13 @@ ResultT = TypeVar("ResultT")
 _MOST_REPORTS = 5
 
 
+class UsersError(BaseException):
+    """Carries an error of the user's program, which we happened to meet, past our handlers."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Guard:
     """Runs a recorder's work one thread at a time, and turns what it raises into a notice."""
 
@@ -26,6 +33,8 @@ class Guard:
         with self._lock:
             try:
                 return None if self._closed else work(*args)
+            except UsersError as carrier:
+                raise carrier.error from None
             except Exception as error:
                 self._report(error)
                 return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracemodel.capture import dispatch, modules, operators, torch_private
+from tracemodel.capture import compilation, dispatch, modules, operators, torch_private
 from tracemodel.capture.direct_forward import watch_forward
 from tracemodel.capture.dispatch import Active, Observer
 from tracemodel.capture.invocation import Invocation
@@ -21,7 +21,6 @@ from tracemodel.capture.threads import this_thread
 _lock = threading.RLock()
 _patches = Patches()
 _watched: set[type] = set()
-_eager_stance: list[Any] = []
 
 
 def attach(observer: Observer, models: Iterable[nn.Module]) -> None:
@@ -53,11 +52,7 @@ def _install() -> None:
     owner, name = torch_private.BACKWARD_ENTRY
     _patches.replace(owner, name, _observed_backward(getattr(owner, name)))
     _watch_new_models()
-    if torch_private.is_compiler_loaded():
-        _force_eager()
-    else:
-        # Setting the stance imports the compiler, which takes seconds.
-        _patches.replace(torch, "compile", _eager_compile(torch.compile))
+    compilation.keep_eager(_patches)
 
 
 def _observed_call(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,27 +129,3 @@ def _watch_new_models() -> None:
     for hooks in torch_private.REGISTRATION_HOOKS:
         _patches.on_undo(functools.partial(hooks.pop, __name__, None))
         hooks[__name__] = on_registration
-
-
-def _force_eager() -> None:
-    """A compiled model hides its layers, and compiling under our wrapper would spoil its cache."""
-    with _lock, suppress(RuntimeError):
-        if Active.observers and not _eager_stance:
-            _patches.on_undo(_restore_stance)
-            _eager_stance.append(torch.compiler.set_stance("force_eager"))
-
-
-def _restore_stance() -> None:
-    while _eager_stance:
-        _eager_stance[-1].__exit__(None, None, None)
-        _eager_stance.pop()
-
-
-def _eager_compile(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def compile_later(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        _force_eager()
-        return original(*args, **kwargs)
-
-    return compile_later

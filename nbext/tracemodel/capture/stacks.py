@@ -97,7 +97,7 @@ class StackRecorder:
 
     def _classify(self, code: CodeType) -> _Treatment:
         file = code.co_filename
-        if torch_private.is_compiled_entry(file, code.co_name):
+        if torch_private.is_compiled_entry(code):
             self._log.notify(_COMPILED_NOTICE)
         if code is handle_torch_function.__code__:
             return _Treatment.HIDE_WITH_CALLER

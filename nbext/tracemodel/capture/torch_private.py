@@ -6,11 +6,14 @@ import operator
 import sys
 from collections.abc import Callable
 from functools import lru_cache, partial, reduce
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from tracemodel.capture.guard import UsersError
 
 _C: Any = torch._C
 _functorch: Any = _C._functorch
@@ -44,6 +47,9 @@ _WRAPPERS = {
         "_checkpoint_wrapped_module"
     ),
 }
+
+COMPILING = ("torch._higher_order_ops.", "torch.nn.attention.")
+"""The modules whose operators call `torch.compile` on every use."""
 
 DISPATCH_FILES = (
     "nn/modules/module.py",
@@ -157,8 +163,12 @@ def collective_result(tensor: Any, *, wait: bool) -> Tensor:
 
 def wait_for(result: Tensor) -> None:
     """Returns at once if no functional collective is writing to it."""
-    with without_function_modes(), out_of_sight():
-        torch.ops._c10d_functional.wait_tensor(result.detach())
+    try:
+        with without_function_modes(), out_of_sight():
+            torch.ops._c10d_functional.wait_tensor(result.detach())
+    except RuntimeError as error:
+        # torch raises a collective's failure only once, so the user's own wait would pass.
+        raise UsersError(error) from None
 
 
 def process_group(group: Any) -> Any:
@@ -217,9 +227,10 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def is_compiled_entry(file: str, function: str) -> bool:
-    """Whether a frame is the one through which compiled code is called."""
-    return function == "compile_wrapper" and file.endswith("eval_frame.py")
+def is_compiled_entry(code: CodeType) -> bool:
+    """Whether it is the function through which compiled code is called."""
+    is_older = code.co_name == "_fn" and "is_jit_tracing" in code.co_freevars
+    return (is_older or code.co_name == "compile_wrapper") and "eval_frame" in code.co_filename
 
 
 def function_modes() -> list[Any]:

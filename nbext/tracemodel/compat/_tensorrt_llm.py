@@ -46,7 +46,7 @@ class _Session:
     def finish(self, error: BaseException | None) -> Trace:
         self._stop(error)
         try:
-            self._trace.save(self._folder)
+            self._save()
         except TracemodelError as failure:
             # The run may have been long, and need not be lost with the save.
             failure.trace = self._trace  # type: ignore[attr-defined]
@@ -57,7 +57,10 @@ class _Session:
     def _claim_folder(self) -> None:
         """An empty trace finds a bad folder before the run, and lets actions add files to it."""
         if not native.recognizes(self.context.get_log_folder()):
-            self._trace.save(self._folder)
+            self._save()
+
+    def _save(self) -> None:
+        self._trace._save(self._folder, "tracemodel", among_files=True)
 
     def _stop(self, error: BaseException | None) -> None:
         try:

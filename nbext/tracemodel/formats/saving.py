@@ -6,6 +6,7 @@ import importlib
 import os
 from pathlib import Path
 
+from tracemodel.formats import native
 from tracemodel.log.errors import OptionError, TraceFormatError
 from tracemodel.log.log import Log
 
@@ -21,12 +22,18 @@ class SaveError(OSError, TraceFormatError):
     """The file system refused. `errno` says how."""
 
 
-def save(log: Log, path: str | os.PathLike[str], format: str) -> Path:
+def save(log: Log, path: str | os.PathLike[str], format: str, **options: object) -> Path:
+    """`options` go to the format's `write`."""
     if not isinstance(format, str) or format not in PACKAGES:
         raise OptionError(f"format must be one of {', '.join(map(repr, PACKAGES))}: {format!r}.")
     folder = as_path(path)
     try:
-        importlib.import_module(PACKAGES[format]).write(log, folder)
+        if format != "tracemodel" and native.recognizes(folder):
+            # `load` would go on opening the trace that is there.
+            raise TraceFormatError(
+                f"{folder} holds a trace in our own format. Choose another path."
+            )
+        importlib.import_module(PACKAGES[format]).write(log, folder, **options)
     except OSError as cause:
         error = SaveError(f"The trace could not be saved to {folder}: {cause}")
         error.errno = cause.errno

@@ -17,7 +17,7 @@ if sys.platform != "win32":
 _CLUTTER = frozenset({".DS_Store", ".ipynb_checkpoints", "Thumbs.db", "desktop.ini"})
 
 
-def destination(path: Path, rank: int) -> Path:
+def destination(path: Path, rank: int, *, among_files: bool = False) -> Path:
     """The rank's folder, which may not exist yet. `path` may be that very folder."""
     path = files.real(path)
     if path.exists() and not path.is_dir():
@@ -26,7 +26,7 @@ def destination(path: Path, rank: int) -> Path:
         if files.rank_of(path) not in (None, rank):
             raise _refusal(path, f"it is the folder of another rank than {rank}")
         return path
-    if path.exists() and not _is_ours_or_empty(path):
+    if path.exists() and not (among_files or _is_ours_or_empty(path)):
         raise _refusal(path, "it is not empty and is not a trace, so it is left as it is")
     folder = path / f"rank{rank}"
     if files.leads_outside(folder):

@@ -7,6 +7,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from tracemodel.formats.native import (
     checks,
     details,
@@ -22,11 +24,14 @@ from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.log import Log
 
 
-def write(log: Log, folder: Path, digest: object = None) -> None:
-    """Write `log` to `folder/rank{N}`, in place of what that rank saved there before."""
+def write(log: Log, folder: Path, digest: object = None, *, among_files: bool = False) -> None:
+    """Write `log` to `folder/rank{N}`, in place of what that rank saved there before.
+
+    With `among_files`, the folder may hold other things. They are left as they are.
+    """
     root = files.real(folder)
     run = runs.run_of(log, root)
-    own = folders.destination(root, log.rank)
+    own = folders.destination(root, log.rank, among_files=among_files)
     own.mkdir(parents=True, exist_ok=True)
     with folders.locked(own):
         if not _came_from(log, own):
@@ -65,7 +70,8 @@ def _replace(log: Log, run: runs.Run, folder: Path, digest: object) -> None:
 
 
 def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.Columns]:
-    values = sorted(set(log.store.kept()))
+    # The store also holds what only a live replay needs, such as the pieces of a KV cache.
+    values = np.intersect1d(log.store.kept(), log.slots.column("value")).astype(int).tolist()
     events, columns = details.events_of(log), tables.of_log(log)
     encoded_details = files.json_bytes(details.lists_of(log) | events)
     entries, columns["kept"] = tensors.write(log, values, stem)

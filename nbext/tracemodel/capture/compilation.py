@@ -1,0 +1,71 @@
+"""Runs the user's compiled code eagerly during a trace.
+
+A compiled model hides its layers, and compiling under our wrapper would spoil its cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tracemodel.capture import operators, torch_private
+from tracemodel.capture.dispatch import Active
+from tracemodel.capture.patching import Patches
+from tracemodel.capture.threads import this_thread
+
+
+def keep_eager(patches: Patches) -> None:
+    original = torch.compile
+    stances: list[Any] = []
+
+    def force_eager() -> None:
+        with suppress(RuntimeError):
+            if Active.observers and not stances:
+                stances.append(torch.compiler.set_stance("force_eager"))
+
+    def restore_stance() -> None:
+        while stances:
+            stances[-1].__exit__(None, None, None)
+            stances.pop()
+
+    @functools.wraps(original)
+    def watched_compile(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        force_eager()
+        compiled = original(*args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__") or ""
+        return (
+            _really_compiled(compiled) if caller.startswith(torch_private.COMPILING) else compiled
+        )
+
+    patches.on_undo(restore_stance)
+    patches.replace(torch, "compile", watched_compile)
+    # Setting the stance imports the compiler, which takes seconds.
+    if torch_private.is_compiler_loaded():
+        force_eager()
+
+
+def _really_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.cond` and its kin need the compiler to find what their branches use.
+
+    Run eagerly, they would give those tensors no gradient.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        before = this_thread.unobserved, operators.are_visible()
+        try:
+            this_thread.unobserved = True
+            operators.set_visible(False)
+            with torch.compiler.set_stance("default"):
+                return function(*args, **kwargs)
+        finally:
+            this_thread.unobserved = before[0]
+            operators.set_visible(before[1])
+
+    return run
