@@ -130,16 +130,17 @@ class Call:
 
         `module` runs in its place, and `overrides` replace inputs by name. Buffers, caches,
         gradients and random state are left as they were found. Raises `ReplayError`, which
-        names what cannot be restored, or else whatever the module raises.
+        names what cannot be restored, or else whatever the module raises. Warns if the result
+        differs from the recorded one and no cause is found.
         """
         __tracebackhide__ = True
-        from tracemodel.replay import from_log, visiting
+        from tracemodel.replay import from_log, verifying
 
         if module is not None and not callable(module):
             raise OptionError(f"module must be callable, not {type(module).__name__}.")
         if module is not None and self._trace._recording is None:
             return from_log.replay(self._log, self._id, module, overrides)
-        return visiting.replay(self._live(), self._id, module, overrides)
+        return verifying.replay(self._live(), self._id, module, overrides)
 
     def zoom(self) -> Trace:
         """Replay this call alone with operators recorded. A crash becomes a finding."""

@@ -83,6 +83,7 @@ def test_a_backward_pass_that_was_pending_still_runs():
     assert same(torch.autograd.grad(loss, model[0].weight), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*writes to its parameter weight")
 def test_weights_that_a_call_writes_to_are_put_back():
     model = nn.Linear(4, 4)
     model.register_forward_pre_hook(

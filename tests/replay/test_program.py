@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -220,3 +221,61 @@ def test_a_generator_is_bound_to_a_program_but_cannot_be_exported(tmp_path):
     assert same([program(), program()], [expected, expected])
     with pytest.raises(ReplayError, match="no dense tensor"):
         run.calls[0].export(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "alias", [nn.Parameter, torch.from_dlpack, lambda x: (x + 1).as_subclass(torch.Tensor)]
+)
+def test_an_input_that_gets_another_python_object(alias, recwarn):
+    model, x = models.Apply(lambda x: alias(x) * 2), torch.randn(3)
+    assert same(first_call(model, torch.ones(3)).program()(x=x), model(x))
+    assert not recwarn
+
+
+def on_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, x).result() + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "mark"),
+    [(on_a_thread, "fixed: made outside"), (lambda x: torch.tensor([x.min()]), "data-dependent")],
+)
+def test_an_input_that_reaches_the_result_by_no_operator_is_marked(function, mark):
+    program = first_call(models.Apply(function), torch.ones(2)).program()
+    assert mark in program.source
+    with pytest.warns(UserWarning, match="recorded value|follows the path"):
+        program(x=torch.zeros(2))
+
+
+def test_a_constant_is_not_marked():
+    table = torch.ones(2)
+    model = models.Apply(lambda x: x * table + torch.tensor([1.0, 2.0]))
+    assert "fixed" not in first_call(model, torch.ones(2)).program().source
+
+
+def seeding(x):
+    first = torch.rand(3)
+    with torch.random.fork_rng():
+        torch.manual_seed(5)
+        second = torch.rand(3)
+    return x + first * second + torch.rand(3)
+
+
+def assigning(x):
+    x.data = x.data * 2
+    return x + 1
+
+
+def overlapping(pair):
+    pair[0].add_(1)
+    return pair[1] * 2
+
+
+@pytest.mark.parametrize("function", [seeding, assigning, overlapping])
+def test_seeds_assigned_data_and_shared_memory(function, tmp_path, capsys):
+    x = torch.randn(50, 3)[40:]
+    call = first_call(models.Apply(function), (x, x[1]) if function is overlapping else x)
+    assert same(call.program()(), call.output.materialize())
+    run_script(call.export(tmp_path))
+    assert "bit for bit" in capsys.readouterr().out

@@ -20,7 +20,9 @@ from tracemodel.log.rows import Role
 from tracemodel.replay import graphing, rerun
 from tracemodel.replay.modes import as_tensor
 from tracemodel.replay.program import Program, program_of, tensors_of
+from tracemodel.replay.reaching import storage_of
 from tracemodel.replay.recording import Recording
+from tracemodel.replay.tensors import ALIGNMENT
 
 _FIRST_LINE = '"""A reproducer written by tracemodel. It needs only torch and safetensors."""\n'
 _SCRIPT = Template("""
@@ -38,17 +40,19 @@ RECORDED_WITH = $version
 
 $source
 
-$helpers# The dtype, device, shape and strides of each tensor in the file.
+$helpers# The dtype, device, shape, strides, storage and offset of each tensor in the file.
 LAYOUTS = $layouts
 
 
-def load(group):
+def load(group, storages):
     stored, tensors = load_file(Path(__file__).with_suffix(".safetensors")), {}
-    for name, (dtype, place, shape, strides) in LAYOUTS[group].items():
+    for name, (dtype, place, shape, strides, storage, offset) in LAYOUTS[group].items():
         values = stored[f"{group}/{name}"]
         if values.dtype != dtype:
             values = values.view(dtype).squeeze(-1)
-        tensors[name] = torch.empty_strided(shape, strides, dtype=dtype, device=place)
+        blank = torch.empty(0, dtype=dtype, device=place)
+        memory = storages.setdefault(storage, blank.untyped_storage())
+        tensors[name] = blank.set_(memory, offset, shape, strides)
         once = tuple(slice(None) if step else slice(1) for step in strides)
         tensors[name][once] = values[once]
     return tensors
@@ -60,8 +64,10 @@ def bits(tensor):
 
 def main():
     print(f"Recorded with torch {RECORDED_WITH}, running with {torch.__version__}.")
-    inputs, weights, state, recorded = map(load, ("inputs", "weights", "state", "recorded"))
-    for name, random in load("random").items():
+    storages = {}
+    inputs, weights, state = (load(group, storages) for group in ("inputs", "weights", "state"))
+    recorded = load("recorded", {})
+    for name, random in load("random", {}).items():
         torch.set_rng_state(random) if name == "cpu" else torch.cuda.set_rng_state(random, name)
     torch.set_default_dtype($default_dtype)
     with torch.inference_mode($inference), torch.set_grad_enabled($grad):
@@ -150,21 +156,33 @@ def _tensor_groups(program: Program, outputs: dict[str, Tensor]) -> dict[str, di
     return groups
 
 
-def _script_of(program: Program, groups: dict[str, dict[str, Tensor]]) -> str:
-    layouts = {
-        group: {
-            name: (one.dtype, str(one.device), tuple(one.shape), one.stride())
-            for name, one in tensors.items()
-        }
+def _layouts(groups: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, tuple[object, ...]]]:
+    """Tensors that share memory get one storage, which begins near the first of them."""
+    starts: dict[int, int] = {}
+    for one in (one for tensors in groups.values() for one in tensors.values()):
+        start = int(one.storage_offset()) * one.itemsize // ALIGNMENT * ALIGNMENT
+        starts[storage_of(one)] = min(start, starts.get(storage_of(one), start))
+    numbers = {storage: number for number, storage in enumerate(starts)}
+
+    def layout(one: Tensor) -> tuple[object, ...]:
+        storage = storage_of(one)
+        offset = one.storage_offset() - starts[storage] // one.itemsize
+        return one.dtype, str(one.device), tuple(one.shape), one.stride(), numbers[storage], offset
+
+    return {
+        group: {name: layout(one) for name, one in tensors.items()}
         for group, tensors in groups.items()
     }
+
+
+def _script_of(program: Program, groups: dict[str, dict[str, Tensor]]) -> str:
     targets = {node.target for node in program._graphed.graph.nodes}
     helpers = [one for one in (graphing.as_recorded, graphing.fail) if one in targets]
     return _FIRST_LINE + _SCRIPT.substitute(
         version=repr(str(torch.__version__)),
         source=program.source,
         helpers="".join(inspect.getsource(one) + "\n\n" for one in helpers),
-        layouts=pprint.pformat(layouts, width=200, sort_dicts=False),
+        layouts=pprint.pformat(_layouts(groups), width=200, sort_dicts=False),
         default_dtype=program._modes.default_dtype,
         inference=program._modes.inference,
         grad=program._modes.grad,

@@ -9,11 +9,15 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from tracemodel.capture.modules import is_transparent, unwrapped
+from tracemodel.replay.reaching import reachable
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 _SHARED = (
@@ -33,6 +37,16 @@ class Frozen(NamedTuple):
     data: bytes
     parts: tuple[Any, ...]
     """What stands for each tensor, and the objects that are shared with the original."""
+    omitted: tuple[str, ...] = ()
+    """The tensors that a class's own way of pickling left out."""
+
+    def modules(self) -> list[nn.Module]:
+        """Without the functions in disguise, which have no state."""
+        owners: list[Any] = [
+            one.__self__ if type(one) is types.MethodType else one for one in self.parts
+        ]
+        modules = [unwrapped(one) for one in owners if issubclass(type(one), nn.Module)]
+        return [one for one in modules if not is_transparent(one)]
 
     def thaw(self, revive: Callable[[Any], Any] = lambda part: part) -> Any:
         """A new copy. `revive` is given each of `parts`."""
@@ -43,10 +57,13 @@ class Frozen(NamedTuple):
 
 def freeze(item: object, replace: Callable[[Tensor], object], limit: float) -> Frozen:
     """Raises `TooLarge` past `limit` bytes besides the tensors, and whatever pickling raises."""
+    if type(item) in _PLAIN and not item:
+        return Frozen(pickle.dumps(item, pickle.HIGHEST_PROTOCOL), ())
     file = _Bounded(limit)
     pickler = _Pickler(file, replace)
     pickler.dump(item)
-    return Frozen(b"".join(file.chunks), tuple(pickler.parts))
+    omitted = pickler.omitted() if pickler.self_pickling else ()
+    return Frozen(b"".join(file.chunks), tuple(pickler.parts), omitted)
 
 
 class _Bounded:
@@ -67,6 +84,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.parts: list[object] = []
         self._file = file
+        self.self_pickling: list[object] = []
         self._replace = replace
         self._numbers: dict[int, tuple[int, object]] = {}
 
@@ -89,7 +107,17 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, np.ndarray) and item.nbytes > self._file.room:
             # A memory-mapped file would be read whole before its first byte is written.
             raise TooLarge
+        if _pickles_itself(type(item)):  # type: ignore[arg-type]
+            self.self_pickling.append(item)
         return NotImplemented
+
+    def omitted(self) -> tuple[str, ...]:
+        return tuple(
+            name
+            for one in self.self_pickling
+            for name, item in reachable({type(one).__name__: one}, modules=False)
+            if issubclass(type(item), Tensor) and id(item) not in self._numbers
+        )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -97,6 +125,14 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, number: int) -> object:
         return self.parts[number]
+
+
+@lru_cache(maxsize=512)
+def _pickles_itself(kind: type) -> bool:
+    methods = (
+        getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")
+    )
+    return any(type(one) is types.FunctionType for one in methods)
 
 
 def _is_shared(item: Any) -> bool:

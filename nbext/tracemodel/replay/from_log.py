@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tracemodel.capture.torch_private import version_of
 from tracemodel.log import forms
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role
-from tracemodel.replay import literals
+from tracemodel.replay import literals, rerun
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.audience import private_stage
 from tracemodel.replay.modes import Modes, refusing_random_numbers
 from tracemodel.replay.preserving import preserved
-from tracemodel.replay.state import set_training
+from tracemodel.replay.reaching import changed_since, marks_of
+from tracemodel.replay.restoring import holdings, set_training
 
 _AUTOCAST = {CallFlag.AUTOCAST_FLOAT16: torch.float16, CallFlag.AUTOCAST_BFLOAT16: torch.bfloat16}
+_NO_STATE = (
+    "The result may be wrong: the module keeps state in {}, and a saved trace does not hold what "
+    "that was at the call. Replay it from a live trace."
+)
 _NO_RANDOM_STATE = (
     "The call draws random numbers, and a saved trace does not hold the random state. "
     "Replay it from a live trace."
@@ -31,7 +38,7 @@ def replay(log: Log, row: int, module: Callable[..., Any], overrides: Mapping[st
     call = log.calls[row]
     if call.input_form == NONE or call.flags & CallFlag.INFERRED:
         raise ReplayError("The trace does not hold the arguments of this call.")
-    with private_stage(), preserved(module):
+    with private_stage(), preserved(module) as backup:
         builder = _Builder(log, row, module, overrides)
         groups = forms.entries(log.forms[call.input_form])
         arguments = Arguments(*(builder.entries("", group) for _, group in groups))
@@ -39,8 +46,21 @@ def replay(log: Log, row: int, module: Callable[..., Any], overrides: Mapping[st
         if isinstance(module, nn.Module):
             set_training(module, _training_flags(log, row))
         settings = _modes(call.flags, builder.devices)
+        marks = marks_of(_state_of(module))
         with settings.applied(), refusing_random_numbers(_NO_RANDOM_STATE):
-            return arguments.pass_to(module)
+            result = arguments.pass_to(module)
+            outputs = rerun.output_tensors(nn.Module(), arguments, result)
+            changed = changed_since(marks, _state_of(module))
+            if changed and (overrides or rerun.differing(log, row, Role.OUTPUT, outputs)):
+                warnings.warn(_NO_STATE.format(changed[0]), stacklevel=3)
+            return backup.rescued(result)
+
+
+def _state_of(module: object) -> dict[str, object]:
+    if not isinstance(module, nn.Module):
+        return {}
+    versions = {name: version_of(weight) for name, weight in module.named_parameters()}
+    return {**versions, **holdings(module.named_modules())}
 
 
 class _Builder:

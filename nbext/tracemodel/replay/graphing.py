@@ -1,4 +1,4 @@
-"""Watches a call run, and builds the `torch.fx` graph of the ATen operators that it ran."""
+"""Builds the `torch.fx` graph of the ATen operators that a call ran."""
 
 from __future__ import annotations
 
@@ -6,25 +6,26 @@ import copy
 import operator
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import resolve_name
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tracemodel.analysis.wording import tensor_type
-from tracemodel.capture import elements, modules, torch_private
+from tracemodel.capture import elements, torch_private
 from tracemodel.capture.stacks import is_hidden
 from tracemodel.capture.surroundings import frames_from, self_of
-from tracemodel.capture.torch_private import TorchDispatchMode, written_arguments
+from tracemodel.capture.torch_private import written_arguments
 from tracemodel.log.errors import ReplayError
+from tracemodel.replay import modes
 from tracemodel.replay.freezing import Frozen, freeze
-from tracemodel.replay.preserving import tensors_in
+from tracemodel.replay.reaching import storage_of, tensors_in
 from tracemodel.replay.rerun import output_tensors
 from tracemodel.replay.visiting import Visit
 
@@ -32,7 +33,6 @@ _LITERALS = (
     *(type(None), type(...), bool, int, float, complex, str, slice),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_TO_PYTHON = frozenset({"tolist", "numpy", "__array__"})
 _READS_VALUES = frozenset({"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"})
 _RESERVED = ("weights", "state", "self", "aten", "as_recorded", "fail")
 
@@ -63,37 +63,31 @@ class Graphed:
     template: Frozen | None = None
     """The result, with the names of `outputs` in place of its tensors."""
     error: str | None = None
+    constants: list[tuple[fx.Node, weakref.ref[Tensor]]] = field(default_factory=list)
+    """The tensors that came from no operator, input or module."""
+
+    def mark_fixed_values(self) -> list[str]:
+        """Once the run is over, a constant that is gone was made within it, by unseen means."""
+        nodes = [node for node, original in self.constants if original() is None]
+        for node in nodes:
+            node.meta["note"] += ", fixed: made outside torch's operators"
+        return [node.name for node in nodes]
 
 
 class Output(str):
     """The name of a tensor in the result."""
 
 
-def graph_of(call: Visit, path: str) -> Graphed:
-    """`path` is that of the call's module, and begins the names of the weights."""
-    builder = _Builder(call, path)
-    parts = call.subject.modules() if isinstance(call.subject, nn.Module) else ()
-    # A function mode would turn the fused kernels off.
-    functions = nullcontext() if any(map(modules.may_fuse, parts)) else _Functions(builder)
-    try:
-        with functions, _Operators(builder):
-            output = call.run()
-    except ReplayError:
-        raise
-    except Exception as error:
-        builder.end_with(error)
-    else:
-        builder.finish(call, output)
-    return builder.result
-
-
-class _Builder:
-    def __init__(self, call: Visit, path: str) -> None:
+class Builder:
+    def __init__(self, call: Visit, path: str, *, sees_functions: bool) -> None:
         self.result = result = Graphed()
         self.failed: list[tuple[int, Callable[[], object]]] = []
         """The `id` of each exception that left a torch function, and how to add that function."""
         self._graph = result.graph
         self._nodes = WeakIdKeyDictionary()
+        self._by_memory: dict[object, tuple[fx.Node, weakref.ref[Any]]] = {}
+        self._sees_functions = sees_functions
+        self._random = modes.random_state()
         self._unused: dict[int, tuple[str, str, Tensor]] = {}
         self._frame = id(sys._getframe(1))
         self._place = ""
@@ -113,17 +107,21 @@ class _Builder:
 
     def add_operator(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         self._place = self._running_line()
+        count = len(self.result.constants)
         arguments = self._lowered(args), self._lowered(kwargs)
+        if func is torch.ops.aten.lift_fresh.default and self._sees_functions:
+            # It is made of Python's numbers, and those that came from tensors are marked.
+            del self.result.constants[count:]
         written = tensors_in({"": written_arguments(func, args, kwargs)}).values()
-        storages = {_storage_of(tensor) for tensor in written}
+        storages = {storage_of(tensor) for tensor in written}
         for name, weight in self.result.weights.items() if storages else ():
-            if _storage_of(weight) in storages:
+            if storage_of(weight) in storages:
                 self.result.written.add(name)
         return self._node(func, *arguments, name=func.overloadpacket.__name__)
 
     def add_result(self, node: fx.Node, result: object) -> None:
         if isinstance(result, Tensor):
-            self._nodes[result] = node
+            self._name(result, node)
             node.meta["note"] = _type_of(result)
         elif isinstance(result, list | tuple):
             for position, part in enumerate(result):
@@ -143,8 +141,26 @@ class _Builder:
         self._place = self._running_line()
         with torch_private.without_function_modes(), torch_private.out_of_sight():
             recorded = tensor.detach().clone()
-        equal = self._node(torch.equal, (self._lowered(tensor), self._lowered(recorded)))
+        constant = self._fetch("state", f"recorded_{len(self.result.state)}", recorded)
+        equal = self._node(torch.equal, (self._lowered(tensor), constant))
         self._add_branch(equal, True)
+
+    def add_assignment(self, tensor: Tensor, data: Tensor) -> None:
+        self._nodes[tensor] = self._lowered(data)
+
+    def add_seeding(self) -> None:
+        """If the call has set a default generator since its last draw, so does the graph."""
+        for name, state in modes.random_state().items():
+            if type(state) is bytes and state != self._random.get(name):
+                self._place, key = self._running_line(), f"random_{len(self.result.state)}"
+                node = self._fetch("state", key, modes.as_tensor(state))
+                if name == "cpu":
+                    self._node(torch.set_rng_state, (node,))
+                else:
+                    self._node(torch.cuda.set_rng_state, (node, name))
+
+    def note_draw(self) -> None:
+        self._random = modes.random_state()
 
     def add_function(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         name = resolve_name(func) or ""
@@ -167,7 +183,7 @@ class _Builder:
 
         def take_out(tensor: Tensor) -> Output:
             name = names.get(id(tensor), f"output.part_{len(outputs)}")
-            outputs[name] = tensor.detach()
+            outputs[name] = call.scene.backup.rescued(tensor).detach()
             nodes[name] = self._lowered(tensor)
             return Output(name)
 
@@ -200,7 +216,7 @@ class _Builder:
                 with self._graph.inserting_before(reserved["weights"]):
                     node = self._graph.create_node("placeholder", "input", name=_name_for(name))
                 node.target, node.meta["note"] = node.name, _type_of(tensor)
-                self._nodes[tensor] = node
+                self._name(tensor, node)
             self.result.parameters[name] = self._nodes[tensor].name
 
     def _add_branch(self, node: fx.Node, recorded: object) -> None:
@@ -227,7 +243,23 @@ class _Builder:
             return self._fetch("state", f"generator_{len(self.result.state)}", item.clone_state())
         raise ReplayError(f"An operator takes a {type(item).__name__}, which source cannot spell.")
 
+    def _name(self, tensor: Tensor, node: fx.Node) -> None:
+        self._nodes[tensor] = node
+        if memory := _memory_of(tensor):
+            self._by_memory[memory] = node, weakref.ref(tensor.untyped_storage())
+
+    def _twin_of(self, tensor: Tensor) -> fx.Node | None:
+        if id(tensor) in self._unused or not (memory := _memory_of(tensor)):
+            return None
+        if memory in self._by_memory and self._by_memory[memory][1]() is not None:
+            return self._by_memory[memory][0]
+        twins = (one for _, _, one in self._unused.values() if _memory_of(one) == memory)
+        return next(map(self._lowered, twins), None)
+
     def _bind(self, tensor: Tensor) -> fx.Node:
+        if (twin := self._twin_of(tensor)) is not None:
+            self._nodes[tensor] = twin
+            return twin
         table, name, _ = self._unused.get(id(tensor), ("state", "", tensor))
         if table == "weights" and isinstance(tensor, nn.Parameter):
             value = tensor
@@ -238,6 +270,8 @@ class _Builder:
             name, value = f"constant_{len(self.result.state)}", snapshot_of({0: tensor})[0]
         node = self._nodes[tensor] = self._fetch(table, name, value)
         node.meta["note"] = _type_of(tensor)
+        if id(tensor) not in self._unused:
+            self.result.constants.append((node, weakref.ref(tensor)))
         return node
 
     def _fetch(self, table: str, name: str, value: object) -> fx.Node:
@@ -258,57 +292,6 @@ class _Builder:
         return line
 
 
-class _Operators(TorchDispatchMode):
-    def __init__(self, builder: _Builder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._builder = builder
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        if func.namespace in ("profiler", "prim"):
-            return func(*args, **kwargs)
-        with torch_private.without_function_modes():
-            node = self._builder.add_operator(func, args, kwargs)
-            try:
-                result = func(*args, **kwargs)
-            except Exception as error:
-                node.graph.erase_node(node)
-                self._builder.failed.append(
-                    (id(error), lambda: self._builder.add_operator(func, args, kwargs))
-                )
-                raise
-            self._builder.add_result(node, result)
-            if _has_data_dependent_shape(func, args):
-                self._builder.add_length(result)
-        return result
-
-
-class _Functions(TorchFunctionMode):
-    """Sees what reaches no operator: values that leave for Python, and checks that fail."""
-
-    def __init__(self, builder: _Builder) -> None:
-        super().__init__()
-        self._builder = builder
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        __tracebackhide__ = True
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _TO_PYTHON:
-            self._builder.add_export(args[0])
-        try:
-            return func(*args, **kwargs)
-        except Exception as error:
-            self._builder.failed.append(
-                (id(error), lambda: self._builder.add_function(func, args, kwargs))
-            )
-            raise
-
-
 def snapshot_of(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
     """Copies with the same strides and shared memory. Parameters are not copied."""
     with (
@@ -327,14 +310,14 @@ def snapshot_of(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
             raise ReplayError(f"A tensor cannot be copied for the program: {error}") from error
 
 
-def _has_data_dependent_shape(func: Any, args: tuple[Any, ...]) -> bool:
-    if func is torch.ops.aten.index.Tensor:
-        return any(one is not None and one.dtype is torch.bool for one in args[1])
-    return torch.Tag.dynamic_output_shape in func.tags
-
-
-def _storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if elements.is_ordinary(tensor) else id(tensor)
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for tensors that are the same elements, as after `as_subclass` or `nn.Parameter`."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if torch_private.is_transformed(tensor) or torch_private.overrides_dispatch(tensor):
+        return None
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return (tensor.device, tensor.data_ptr(), *view) if tensor.data_ptr() else None
 
 
 def _type_of(tensor: Tensor) -> str:

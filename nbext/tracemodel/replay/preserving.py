@@ -1,162 +1,201 @@
-"""Finds what a replay could change, and puts it back."""
+"""Puts back what a replay changes."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections import deque
-from collections.abc import Container, Iterator, Mapping
+import random as python_random
+import warnings
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, on_device, torch_private
-from tracemodel.capture.modules import joined
-from tracemodel.capture.surroundings import attributes_of
-from tracemodel.capture.torch_private import version_of
+from tracemodel.capture import elements, torch_private
+from tracemodel.log.errors import ReplayError
+from tracemodel.replay.freezing import freeze
 from tracemodel.replay.modes import random_state, set_random_state
+from tracemodel.replay.reaching import (
+    MUTABLE,
+    Stamp,
+    content_of,
+    fingerprint_of,
+    is_plain_array,
+    reachable,
+    stamp_of,
+    storage_of,
+)
 
-_DEEPEST = 6
-"""Levels of containers and objects searched beneath a module or an argument."""
-_MOST_ITEMS = 4096
-_SAMPLE = 512
-_MUTABLE = (dict, list, set, deque)
-_SCALARS = frozenset({type(None), bool, int, float, str})
-
-Stamp = tuple[int | None, int]
-
-
-def reachable(roots: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
-    """Each tensor, container and object beneath `roots`, once and with its dotted name."""
-    seen: set[int] = set()
-    waiting = deque((name, item, 0) for name, item in roots.items())
-    while waiting:
-        name, item, depth = waiting.popleft()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        yield name, item
-        depth = 0 if issubclass(type(item), nn.Module) else depth
-        for key, part in _parts_of(item) if depth < _DEEPEST else ():
-            if type(part) not in _SCALARS:
-                waiting.append((joined(name, key), part, depth + 1))
-
-
-def tensors_in(roots: Mapping[str, object]) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for name, item in reachable(roots):
-        if issubclass(type(item), Tensor):
-            while name in found:
-                name += "'"
-            found[name] = item
-    return found
-
-
-def fingerprint_of(tensor: Tensor) -> int:
-    """As the log's, but with a short cut for the usual tensor."""
-    with torch_private.without_function_modes():
-        if _is_on_host(tensor):
-            return elements.fingerprint_bytes(elements.memory_of(tensor))
-    return elements.fingerprint_of(tensor)
-
-
-def stamp_of(tensor: Tensor) -> Stamp:
-    """Cheap, and differs after nearly any edit: a count of writes and a hash of both ends."""
-    if not _is_on_host(tensor):
-        return version_of(tensor), id(tensor)
-    memory = elements.memory_of(tensor)
-    ends = memory if len(memory) <= 2 * _SAMPLE else bytes(memory[:_SAMPLE]) + memory[-_SAMPLE:]
-    return version_of(tensor), elements.fingerprint_bytes(ends)
+_ROOM_FOR_WEIGHTS = 256 << 20
+"""Bytes of parameters that are copied with no sign that the call writes to them."""
 
 
 @contextmanager
 def preserved(
     *subjects: object, weights: Container[int] = (), random: bool = True
-) -> Iterator[None]:
-    """Put back the random state and all that `subjects` hold; of parameters, the `weights`.
+) -> Iterator[Backup]:
+    """Put back the random state and all that `subjects` hold.
 
-    Copying every parameter would double the model, so `weights` has the `id` of those at risk.
+    Copying every parameter would double a large model, so `weights` has the `id` of those at risk.
     """
     with ExitStack() as undo:
         if random:
             undo.callback(set_random_state, random_state())
-        containers: list[tuple[Any, list[Any]]] = []
-        undo.callback(_refill_all, containers)
+        yield Backup(subjects, weights, undo)
+
+
+class Backup:
+    """What some objects hold now. Closing `undo` puts it back."""
+
+    def __init__(
+        self,
+        subjects: tuple[object, ...],
+        weights: Container[int],
+        undo: ExitStack,
+        *,
+        modules: bool = True,
+    ) -> None:
+        self._undo = undo
+        self._containers: dict[int, tuple[Any, list[Any]]] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._arrays: dict[int, Any] = {}
+        self._weights: list[tuple[str, Tensor]] = []
+        self._clipped: set[int] = set()
+        undo.callback(self._refill_all)
         with torch_private.without_function_modes(), torch_private.out_of_sight():
-            for _, item in reachable({str(n): one for n, one in enumerate(subjects)}):
-                kind = type(item)
-                if issubclass(kind, _MUTABLE):
-                    containers.append((item, _content_of(item)))
-                elif issubclass(kind, Tensor):
-                    _preserve_tensor(item, undo, weights)
-                elif issubclass(kind, torch.Generator):
-                    undo.callback(item.set_state, item.get_state())
-                elif issubclass(kind, torch.jit.ScriptModule):
-                    undo.callback(setattr, item, "training", item.training)
-        yield
+            roots = {str(number): one for number, one in enumerate(subjects)}
+            for name, item in reachable(roots, modules=modules):
+                self._add(name.partition(".")[2], item)
+            self._stamps = {id(one): stamp_of(one) for _, one in self._weights}
+            self._copy_weights(weights)
 
+    def was_written(self, weight: Tensor) -> bool:
+        """An embedding's `max_norm` does not count: applied twice, it gives the same rows."""
+        if id(weight) in self._clipped:
+            return False
+        with torch_private.without_function_modes():
+            if id(weight) in self._stamps and self._stamps[id(weight)] != stamp_of(weight):
+                return True
+        return id(weight) in self._copies and _differ(weight, self._copies[id(weight)][1])
 
-def _is_on_host(tensor: Tensor) -> bool:
-    is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
-    return is_simple and not on_device.is_remote(tensor)
+    def rescued(self, result: Any) -> Any:
+        """`result`, or a copy of it if putting things back would alter it."""
+        held = [item for _, item in reachable({"": result}, modules=False)]
+        with torch_private.without_function_modes():
+            storages = self._altered_storages(held)
+            if not storages and not any(map(self._was_altered, held)):
+                return result
+            try:
+                return freeze(
+                    result,
+                    lambda one: one.clone() if storage_of(one) in storages else one,
+                    math.inf,
+                ).thaw()
+            except Exception as error:
+                message = f"The result is part of the module's state, and cannot be copied: {error}"
+                raise ReplayError(message) from error
 
+    def _add(self, name: str, item: Any) -> None:
+        kind, undo = type(item), self._undo
+        if issubclass(kind, MUTABLE):
+            self._containers[id(item)] = item, content_of(item)
+        elif issubclass(kind, Tensor):
+            self._add_tensor(name, item)
+        elif is_plain_array(item):
+            self._arrays[id(item)] = item.copy()
+            undo.callback(_rewrite_array, item, self._arrays[id(item)])
+        elif issubclass(kind, torch.Generator | np.random.RandomState):
+            undo.callback(item.set_state, item.get_state())
+        elif issubclass(kind, np.random.Generator):
+            undo.callback(setattr, item.bit_generator, "state", item.bit_generator.state)
+        elif kind is python_random.Random:
+            undo.callback(item.setstate, item.getstate())
+        elif issubclass(kind, torch.jit.ScriptModule):
+            undo.callback(setattr, item, "training", item.training)
+        elif issubclass(kind, nn.Embedding | nn.EmbeddingBag) and item.max_norm is not None:
+            self._clipped.update(map(id, item.parameters()))
 
-def _parts_of(item: Any) -> list[tuple[str, object]]:
-    kind = type(item)
-    if issubclass(kind, Tensor | type | ModuleType):
-        return []
-    if issubclass(kind, dict | list | tuple | deque):
-        if len(item) > _MOST_ITEMS:
-            return []
-        pairs = dict.items(item) if issubclass(kind, dict) else enumerate(item)
-        return [(str(key), part) for key, part in pairs]
-    attributes = attributes_of(item)
-    if not issubclass(kind, nn.Module):
-        return [("", attributes)] if attributes and kind.__module__ != "logging" else []
-    tables = (torch_private.own_parameters, torch_private.own_buffers, torch_private.own_children)
-    return [*(pair for table in tables for pair in table(item)), ("", attributes)]
-
-
-def _preserve_tensor(tensor: Tensor, undo: ExitStack, weights: Container[int]) -> None:
-    is_weight = isinstance(tensor, nn.Parameter)
-    if is_weight and tensor.is_leaf:
-        undo.callback(setattr, tensor, "grad", tensor.grad)
-        tensor.grad = None
-    if (
-        (id(tensor) in weights or not is_weight)
-        and elements.is_ordinary(tensor)
-        and not tensor.is_meta
-    ):
-        undo.callback(_rewrite, tensor, tensor.clone())
-
-
-def _rewrite(tensor: Tensor, copy: Tensor) -> None:
-    if fingerprint_of(tensor) != fingerprint_of(copy):
-        # Through `data`, since a graph of the user's may have saved this tensor.
-        with (
-            torch_private.without_function_modes(),
-            torch_private.out_of_sight(),
-            torch.inference_mode(tensor.is_inference()),
-        ):
-            if tensor.shape == copy.shape:
-                tensor.data.copy_(copy)
+    def _add_tensor(self, name: str, tensor: Tensor) -> None:
+        is_weight = isinstance(tensor, nn.Parameter)
+        if is_weight and tensor.is_leaf:
+            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
+        if elements.is_ordinary(tensor) and not tensor.is_meta:
+            if is_weight:
+                self._weights.append((name, tensor))
             else:
-                tensor.data = copy
+                self._copy(tensor)
+
+    def _copy_weights(self, at_risk: Container[int]) -> None:
+        room = _ROOM_FOR_WEIGHTS
+        for name, weight in sorted(self._weights, key=lambda pair: pair[1].nbytes):
+            room -= weight.nbytes
+            if room >= 0 or id(weight) in at_risk or id(weight) in self._clipped:
+                self._copy(weight)
+            else:
+                self._undo.callback(_warn_if_written, name, weight, self._stamps[id(weight)])
+
+    def _copy(self, tensor: Tensor) -> None:
+        self._copies[id(tensor)] = pair = tensor.data, tensor.clone()
+        self._undo.callback(_rewrite, tensor, *pair)
+
+    def _altered_storages(self, held: list[Any]) -> set[int]:
+        tensors = [one for one in held if issubclass(type(one), Tensor)]
+        storages = set(map(storage_of, tensors))
+        pairs = [pair for pair in self._copies.values() if storage_of(pair[0]) in storages]
+        return {storage_of(memory) for memory, copy in pairs if _differ(memory, copy)} | {
+            storage_of(one)
+            for one in tensors
+            if id(one) in self._copies and _differ(one, self._copies[id(one)][1])
+        }
+
+    def _was_altered(self, item: Any) -> bool:
+        if id(item) in self._arrays:
+            return bool(item.tobytes() != self._arrays[id(item)].tobytes())
+        return id(item) in self._containers and not _holds(*self._containers[id(item)])
+
+    def _refill_all(self) -> None:
+        for container, content in self._containers.values():
+            if not _holds(container, content):
+                _refill(container, content)
 
 
-def _content_of(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [*dict.keys(container), *dict.values(container)]
-    return list(container)
+def _differ(tensor: Tensor, copy: Tensor) -> bool:
+    return fingerprint_of(tensor) != fingerprint_of(copy)
 
 
-def _refill_all(containers: list[tuple[Any, list[Any]]]) -> None:
-    for container, content in containers:
-        now = _content_of(container)
-        if len(now) != len(content) or not all(map(operator.is_, now, content)):
-            _refill(container, content)
+def _rewrite(tensor: Tensor, memory: Tensor, copy: Tensor) -> None:
+    """Through `memory`, the tensor's `data`, since a graph of the user's may have saved it."""
+    with (
+        torch_private.without_function_modes(),
+        torch_private.out_of_sight(),
+        torch.inference_mode(tensor.is_inference()),
+    ):
+        if _differ(memory, copy):
+            once = tuple(slice(None) if step else slice(1) for step in memory.stride())
+            memory[once] = copy[once]
+        if not tensor.is_set_to(memory):
+            tensor.data = memory
+
+
+def _rewrite_array(array: Any, copy: Any) -> None:
+    if array.shape == copy.shape and array.tobytes() != copy.tobytes():
+        array[...] = copy
+
+
+def _warn_if_written(name: str, weight: Tensor, stamp: Stamp) -> None:
+    with torch_private.without_function_modes():
+        if stamp_of(weight) != stamp:
+            message = f"The replay wrote to the parameter {name}, which was too large to back up."
+            warnings.warn(message, stacklevel=1)
+
+
+def _holds(container: Any, content: list[Any]) -> bool:
+    now = content_of(container)
+    return len(now) == len(content) and all(map(operator.is_, now, content))
 
 
 def _refill(container: Any, content: list[Any]) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import linecache
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ from tracemodel.replay.graphing import Graphed, Output, snapshot_of
 from tracemodel.replay.preserving import preserved
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.tensors import laid_out_like
-from tracemodel.replay.visiting import Visit, visit
+from tracemodel.replay.verifying import verified_visit, warn
+from tracemodel.replay.visiting import Visit
+from tracemodel.replay.watching import graph_of
 
 _RELEASE = re.compile(r";  (\w+ = )+None$")
 _NAMESPACE = {
@@ -46,6 +49,7 @@ class Program:
     def __init__(
         self, title: str, graphed: Graphed, settings: modes.Modes, random: modes.RandomState
     ) -> None:
+        self._fixed = graphed.mark_fixed_values()
         self.source = _source_of(title, graphed)
         self._graphed = graphed
         # The casts of autocast are operators of the program.
@@ -55,6 +59,12 @@ class Program:
     def __call__(self, /, **overrides: Any) -> Any:
         __tracebackhide__ = True
         result, graphed = self._run(overrides), self._graphed
+        if overrides and self._fixed:
+            warnings.warn(
+                f"The call made {self._fixed[0]} outside torch's operators, so the program keeps "
+                "its recorded value even if it depends on the inputs. Use replay().",
+                stacklevel=2,
+            )
         is_whole = isinstance(result, dict) and result.keys() == graphed.outputs.keys()
         if graphed.template is None or not is_whole:
             return result
@@ -111,15 +121,16 @@ class Program:
 
 
 def program_of(recording: Recording, row: int) -> Program:
-    log = recording.log
+    log, path = recording.log, recording.log.site_of(row).path
     title = f"{call_name(log, row)}, step {log.calls[row].step}"
 
-    def build(call: Visit) -> Program:
-        settings, random = modes.Modes.now(), modes.random_state()
-        return Program(title, graphing.graph_of(call, log.site_of(row).path), settings, random)
+    def build(call: Visit) -> tuple[modes.Modes, modes.RandomState, Graphed]:
+        return modes.Modes.now(), modes.random_state(), graph_of(call, path)
 
-    program = visit(recording, row, build)
+    (settings, random, graphed), caveat = verified_visit(recording, row, build)
+    program = Program(title, graphed, settings, random)
     _check(program)
+    warn(caveat)
     return program
 
 
@@ -142,7 +153,8 @@ def _check(program: Program) -> None:
     except Exception as error:
         raise ReplayError(
             "The call's operators alone do not give its result, so part of it runs outside "
-            f"torch's operators. Use replay(). ({type(error).__name__}: {error})"
+            "torch's operators: another kernel, another thread, or a write through NumPy. "
+            f"Use replay(). ({type(error).__name__}: {error})"
         ) from error
 
 

@@ -15,8 +15,9 @@ from tracemodel.log.packing import Parts, copy_to_host, dtype_named, join
 from tracemodel.log.rows import Role
 from tracemodel.replay import rerun
 from tracemodel.replay.arguments import Arguments
+from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.recording import Recording, Snapshot
-from tracemodel.replay.state import edited_weights
+from tracemodel.replay.verifying import undoing_a_refusal
 from tracemodel.replay.visiting import Visit, visit
 
 _READ_AHEAD = 64 << 20
@@ -73,8 +74,15 @@ class Recomputer:
         edited = edited_weights(snapshot.subject, snapshot.state) if snapshot.state else {}
         if self._occasion != (snapshot, edited):
             self._occasion, self._found, self._lost = (snapshot, edited), {}, set()
+        if value not in self._found:
+            with undoing_a_refusal(self._recording, row):
+                self._search(slot, snapshot, list(edited))
+        return self._found[value]
+
+    def _search(self, slot: int, snapshot: Snapshot, edited: list[str]) -> None:
+        row, _, _, value, _ = self._log.slots[slot]
         error = None
-        if value not in self._found and value not in self._lost:
+        if value not in self._lost:
             wanted = self._neighbours(slot)
             self._found = {}
             error = self._run_step(row, snapshot, wanted)
@@ -82,8 +90,7 @@ class Recomputer:
         if value not in self._found:
             self._run_call(slot)
         if value not in self._found:
-            raise ReplayError(_why_different(list(edited), error))
-        return self._found[value]
+            raise ReplayError(_why_different(edited, error))
 
     def _neighbours(self, slot: int) -> dict[int, int]:
         """The step's missing values from `slot` onward, then backward, with a call of each."""
@@ -105,11 +112,11 @@ class Recomputer:
     def _run_step(self, row: int, snapshot: Snapshot, wanted: dict[int, int]) -> str | None:
         """Returns how the run failed, if it did."""
         function = rerun.function_of(snapshot.subject, is_direct=snapshot.is_direct)
-        with rerun.restored(self._recording, row, everything=True) as arguments:
+        with rerun.restored(self._recording, row, everything=True) as scene:
             harvest = _Harvest(self._recording, row, wanted, self._found)
             try:
                 with harvest.attached():
-                    arguments.pass_to(function)
+                    scene.arguments.pass_to(function)
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
         return None

@@ -9,7 +9,7 @@ import sys
 import weakref
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ from tracemodel.log.rows import NONE, CallFlag
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.freezing import Frozen, freeze
 from tracemodel.replay.modes import Modes, RandomState, random_fingerprint, random_state
-from tracemodel.replay.state import History, State
+from tracemodel.replay.state import History, Key, State
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping
 
 _MOST_MODELS = 8
@@ -53,6 +53,15 @@ class Snapshot:
     state: State | None
     first_row: int
     size: int = 0
+    guests: Sequence[tuple[History, State]] = ()
+    """The modules within its arguments and attributes, such as a cache that is a module."""
+    aliases: Sequence[tuple[Key, int]] = ()
+    """Each attribute that was itself passed, with its position among the arguments."""
+
+    @property
+    def states(self) -> list[tuple[History, State]]:
+        own = [(self.history, self.state)] if self.history and self.state else []
+        return [*self.guests, *own]
 
     @property
     def subject(self) -> Any:
@@ -138,6 +147,7 @@ class SnapshotListener:
         self._histories: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
         self._latest: dict[int, Snapshot] = {}
         self._random: RandomState = {}
+        self._first_calls: dict[Invocation, list[tuple[History, State]]] = {}
 
     def entered(self, invocation: Invocation, call: OpenCall) -> None:
         member, recording = call.member, self._recording
@@ -159,10 +169,15 @@ class SnapshotListener:
 
     def left(self, invocation: Invocation, call: OpenCall, output: object) -> None:
         self._running.pop(invocation, None)
+        for history, state in self._first_calls.pop(invocation, ()):
+            tensors = TensorKeeping(self._log, self._values, Place.OUTERMOST_INPUT)
+            history.note_written_weights(state, tensors)
 
     def finish(self) -> None:
+        classes: dict[type, object] = {}
+        self._first_calls.clear()
         for history in list(self._histories.values()):
-            history.complete(TensorKeeping(self._log, self._values, None))
+            history.complete(TensorKeeping(self._log, self._values, None), classes)
 
     def _may_record_more(self) -> bool:
         return len(self._log.calls) < self._recording.max_calls
@@ -186,6 +201,7 @@ class SnapshotListener:
         before = history.latest if history else None
         if member is not None:
             self._recording.hold(member.model)
+            tensors.copied = _parameters_among_inputs(invocation.subject, call)
         snapshot = Snapshot(
             invocation.subject if member is None else None,
             site,
@@ -194,13 +210,36 @@ class SnapshotListener:
             Modes.now(),
             random_state(),
             history,
-            history.note(tensors) if history else None,
+            self._note(history, invocation, tensors) if history else None,
             len(log.calls) - (call.row != NONE),
         )
+        if history is not None:
+            self._add_guests(snapshot, history, invocation, tensors)
+            snapshot.aliases = _aliases(history, invocation)
         tensors.settle()
-        snapshot.size = self._share_random_state(snapshot) + _size_of(snapshot, before)
+        snapshot.size += self._share_random_state(snapshot) + _size_of(snapshot, before)
         is_training = snapshot.state is not None and any(snapshot.state.training.values())
         return self._add(snapshot), is_training
+
+    def _note(self, history: History, invocation: Invocation, tensors: TensorKeeping) -> State:
+        is_first = history.latest is None
+        state = history.note(tensors)
+        if is_first and history.copy_frozen_weights():
+            self._first_calls.setdefault(invocation, []).append((history, state))
+        return state
+
+    def _add_guests(
+        self, snapshot: Snapshot, host: History, invocation: Invocation, tensors: TensorKeeping
+    ) -> None:
+        passed = snapshot.arguments.modules() if isinstance(snapshot.arguments, Frozen) else []
+        waiting, known = [*passed, *host.guests], [host]
+        for module in waiting:
+            if not any(id(module) in one.paths for one in known):
+                known.append(history := self._history_of(module))
+                before, state = history.latest, self._note(history, invocation, tensors)
+                snapshot.guests = [*snapshot.guests, (history, state)]
+                snapshot.size += _BYTES_OF["entry"] * state.entries_not_in(before or state)
+                waiting += history.guests
 
     def _history_of(self, module: nn.Module) -> History:
         history = self._histories.get(id(module))
@@ -248,6 +287,17 @@ class SnapshotListener:
             next(numbers)
             self._room += snapshots.pop(next(numbers)).size
         return number
+
+
+def _parameters_among_inputs(module: nn.Module, call: OpenCall) -> set[int]:
+    """The `id` of each input that is a parameter, but none of the module's own."""
+    passed = {id(seen.tensor) for seen in call.inputs if type(seen.tensor) is nn.Parameter}
+    return passed and passed - set(map(id, module.parameters()))
+
+
+def _aliases(history: History, invocation: Invocation) -> Sequence[tuple[Key, int]]:
+    passed, places = (*invocation.args, *invocation.kwargs.values()), history.places
+    return tuple((places[id(one)], n) for n, one in enumerate(passed) if id(one) in places)
 
 
 def _tensors_of(arguments: Frozen | str) -> Iterator[object]:

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,14 @@ from tracemodel.capture.invocation import Invocation
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.rows import CallFlag, Role
-from tracemodel.replay import modes
+from tracemodel.replay import modes, restoring
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.audience import ignore_backward, private_stage, stage
+from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.freezing import Frozen
-from tracemodel.replay.preserving import fingerprint_of, preserved, tensors_in
+from tracemodel.replay.preserving import Backup, preserved
+from tracemodel.replay.reaching import fingerprint_of, tensors_in
 from tracemodel.replay.recording import Recording, Snapshot
-from tracemodel.replay.state import edited_weights
 from tracemodel.replay.tensors import TensorRevival
 
 Name = tuple[str, str]
@@ -34,21 +35,44 @@ class Stop(BaseException):
     """Ends a run that has gone far enough. The model's `except Exception` lets it pass."""
 
 
+class Scene(NamedTuple):
+    """The start of an outermost call, set up again."""
+
+    arguments: Arguments
+    backup: Backup
+    state: list[tuple[nn.Module, str]]
+    """The buffers and attributes that were put back as they had been."""
+
+
 @contextmanager
-def restored(recording: Recording, row: int, *, everything: bool = False) -> Iterator[Arguments]:
+def restored(recording: Recording, row: int, *, everything: bool = False) -> Iterator[Scene]:
     """Within, all is as the call's snapshot found it. Afterwards, all is as it was before."""
     snapshot, flags = recording.snapshot_of(row), _training_flags(recording, row)
-    history, revival = snapshot.history, TensorRevival(recording.log)
-    involved = [history and history.module, *(module for module, _ in flags)]
-    with private_stage(), preserved(*involved, weights=_weights_at_risk(snapshot)):
-        arguments = _thawed_arguments(snapshot, revival)
+    revival = TensorRevival(recording.log)
+    involved = [*(history.module for history, _ in snapshot.states), *(one for one, _ in flags)]
+    with private_stage(), preserved(*involved, weights=_weights_at_risk(snapshot)) as backup:
+        scene = Scene(_thawed_arguments(snapshot, revival), backup, [])
         for module, is_training in flags:
             module.training = is_training
-        if history is not None and snapshot.state is not None:
-            history.restore(snapshot.state, revival.revive, everything=everything)
+        for history, state in snapshot.states:
+            names = restoring.restore(history, state, revival.revive, everything=everything)
+            scene.state.extend(names)
+        _restore_aliases(snapshot, scene)
         with snapshot.modes.applied():
             modes.set_random_state(snapshot.random)
-            yield arguments
+            yield scene
+
+
+def strangers(recording: Recording, row: int) -> list[nn.Module]:
+    """The modules that ran within the call, and whose state no snapshot has."""
+    log, snapshot = recording.log, recording.snapshot_of(row)
+    known = {id(one) for history, _ in snapshot.states for one in history.module.modules()}
+    within = {row}
+    for one in recording.rows_with(row):
+        if log.calls[one].parent in within:
+            within.add(one)
+    ran = map(recording.module_at, sorted({log.calls[one].site for one in within}))
+    return [one for one in ran if one is not None and id(one) not in known]
 
 
 def function_of(subject: Any, *, is_direct: bool = False) -> Callable[..., Any]:
@@ -109,13 +133,15 @@ class Follower:
         top = log.sites[snapshot.site]
         if snapshot.history is None:
             self._running[None] = (top.model, top.path), None
-        parts = modules.named_modules(snapshot.subject) if snapshot.history else ()
-        self._names = {id(one): (top.model, modules.joined(top.path, path)) for path, one in parts}
+        parts = list(modules.named_modules(snapshot.subject)) if snapshot.history else []
+        recorded: list[tuple[Name, nn.Module]] = []
         for one in recording.rows_with(row):
             site, module = log.site_of(one), recording.module_at(log.calls[one].site)
             self._rows[(site.model, site.path), site.type if site.kind == "op" else ""].append(one)
             if module is not None:
-                self._names[id(module)] = site.model, site.path
+                recorded.append(((site.model, site.path), module))
+        now = {(top.model, modules.joined(top.path, path)): one for path, one in parts}
+        self._names = _names_by_identity(now, recorded)
 
     def entered(self, row: int, invocation: Invocation) -> None:
         """Hears of each call that has a row."""
@@ -161,6 +187,29 @@ class Follower:
 
     def watch_backward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return ignore_backward()
+
+
+def _names_by_identity(
+    now: Mapping[Name, nn.Module], recorded: list[tuple[Name, nn.Module]]
+) -> dict[int, Name]:
+    """A new module takes the name of one that it replaced or wraps, not of one that it moved."""
+    present, owners, names = set(map(id, now.values())), dict(recorded), {}
+    for name, module in now.items():
+        old = owners.get(name, module)
+        if id(old) not in present or any(one is old for one in module.modules()):
+            names[id(module)] = name
+    return names | {id(module): name for name, module in recorded}
+
+
+def _restore_aliases(snapshot: Snapshot, scene: Scene) -> None:
+    """An argument that was also an attribute of the module is so again, if that is state."""
+    if not (snapshot.aliases and snapshot.state):
+        return
+    parts = restoring.members_now(snapshot.subject, snapshot.state)
+    passed = list(scene.arguments.named().values())
+    for (path, name), position in snapshot.aliases:
+        if (parts.get(path), name) in scene.state:
+            restoring.put(parts[path], name, passed[position])
 
 
 def _weights_at_risk(snapshot: Snapshot) -> set[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE
-from tracemodel.replay.preserving import fingerprint_of
+from tracemodel.replay.reaching import SCALARS, fingerprint_of
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _MOST_RUNS = 4096
 
 
@@ -53,6 +54,10 @@ class KeptTensor:
     piece: Piece = field(compare=False, default=Piece(NONE))
     first: int = field(compare=False, default=NONE)
     """The value of the first piece, which is the first to be evicted."""
+    attributes: dict[str, object] | None = field(compare=False, default=None)
+    """The plain values that were set on the tensor."""
+    parameter: weakref.ref[Tensor] | None = field(compare=False, default=None)
+    """The original, if it was a parameter, which may still have these values."""
 
 
 class _Growth(NamedTuple):
@@ -66,11 +71,13 @@ class _Growth(NamedTuple):
 
 
 class TensorKeeping:
-    """Keeps the tensors of one snapshot. Parameters are used as they are, so never copied."""
+    """Keeps the tensors of one snapshot. Parameters are used as they are, unless `copied`."""
 
     def __init__(self, log: Log, values: ValueRecorder, place: Place | None) -> None:
         self.recorded: dict[int, int] = {}
         """The values that the recorder has already read, by the `id` of the tensor."""
+        self.copied: set[int] = set()
+        """The `id` of each parameter that is an input or state, and no weight."""
         self._log = log
         self._values = values
         self._place = place
@@ -81,7 +88,7 @@ class TensorKeeping:
 
     def keep(self, tensor: Tensor, earlier: object = None) -> KeptTensor | Tensor:
         """If `tensor` only extends `earlier`, as a KV cache does, just the new part is copied."""
-        if isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in self.copied:
             return tensor
         if id(tensor) not in self._kept:
             kept = self._describe(tensor)
@@ -109,7 +116,12 @@ class TensorKeeping:
         is_dense = elements.is_ordinary(tensor)
         shape, layout = (tuple(tensor.shape), self._layout(tensor)) if is_dense else (None, None)
         kind = type(None) if torch_private.is_transformed(tensor) else type(tensor)
-        return KeptTensor(shape, tensor.dtype, tensor.device, tensor.requires_grad, layout, kind)
+        kept = KeptTensor(shape, tensor.dtype, tensor.device, tensor.requires_grad, layout, kind)
+        if attributes := vars(tensor):
+            kept.attributes = {key: one for key, one in attributes.items() if type(one) in SCALARS}
+        if kind is nn.Parameter:
+            kept.kind, kept.parameter = Tensor, weakref.ref(tensor)
+        return kept
 
     def _read(self, kept: KeptTensor, tensor: Tensor) -> None:
         value = self.recorded.get(id(tensor))
@@ -140,7 +152,7 @@ class TensorKeeping:
 
     def _layout(self, tensor: Tensor) -> tuple[Memory, int, tuple[int, ...]]:
         offset = int(tensor.storage_offset()) * tensor.itemsize
-        start = offset - offset % _ALIGNMENT
+        start = offset - offset % ALIGNMENT
         memory = self._memories.setdefault(tensor.untyped_storage().data_ptr(), Memory(start))
         memory.start = min(memory.start, start)
         return memory, offset, tensor.stride()
@@ -161,12 +173,13 @@ class TensorRevival:
         if id(part) not in self._made:
             with torch.inference_mode(False), torch.enable_grad():
                 self._made[id(part)] = self._make(part)
+            vars(self._made[id(part)]).update(part.attributes or {})
         return self._made[id(part)]
 
     def _make(self, kept: KeptTensor) -> Tensor:
         if not issubclass(kept.kind, Tensor):
             raise TensorUnavailable("It was inside vmap or another transform of torch.func.")
-        values = self._joined(kept.piece).to(kept.device)
+        values = self._values_of(kept).to(kept.device)
         if kept.layout is not None and values.numel():
             memory, offset, strides = kept.layout
             if memory not in self._storages:
@@ -177,6 +190,15 @@ class TensorRevival:
         elif type(values) is not kept.kind:
             raise TensorUnavailable(f"It was a {kept.kind.__name__}, which cannot be made again.")
         return with_grad(values) if kept.requires_grad else values
+
+    def _values_of(self, kept: KeptTensor) -> Tensor:
+        try:
+            return self._joined(kept.piece)
+        except TensorUnavailable:
+            live = kept.parameter() if kept.parameter else None
+            if live is None or fingerprint_of(live) != kept.fingerprint:
+                raise
+            return live.detach()
 
     def _joined(self, piece: Piece) -> Tensor:
         later = []

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tracemodel.analysis.wording import call_name
 from tracemodel.capture import torch_private
 from tracemodel.capture.invocation import Invocation
+from tracemodel.capture.modules import joined
 from tracemodel.log import forms
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.rows import Role
 from tracemodel.replay import modes, rerun
 from tracemodel.replay.arguments import Arguments, is_within
 from tracemodel.replay.audience import private_stage
+from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.literals import is_literal
-from tracemodel.replay.preserving import fingerprint_of, preserved, stamp_of, tensors_in
+from tracemodel.replay.reaching import (
+    fingerprint_of,
+    is_plain_array,
+    marks_of,
+    parts_of,
+    reachable,
+    stamp_of,
+    tensors_in,
+)
 from tracemodel.replay.recording import Recording
-from tracemodel.replay.state import edited_weights, set_training
 from tracemodel.replay.tensors import laid_out_like, with_grad
 
 ResultT = TypeVar("ResultT")
@@ -38,29 +48,16 @@ class Visit:
     subject: Any
     function: Callable[..., Any]
     arguments: Arguments
+    scene: rerun.Scene
+    gaps: list[str] = field(default_factory=list)
+    """What the way to the call may have left otherwise than it was."""
+    outputs: list[Any] = field(default_factory=list)
+    """What `run` returned."""
 
     def run(self) -> Any:
         __tracebackhide__ = True
-        return self.arguments.pass_to(self.function)
-
-
-def replay(
-    recording: Recording, row: int, module: Callable[..., Any] | None, overrides: Mapping[str, Any]
-) -> Any:
-    __tracebackhide__ = True
-
-    def run(call: Visit) -> Any:
-        __tracebackhide__ = True
-        call.arguments.override(overrides, call.function if module is None else module)
-        if module is None:
-            return call.run()
-        with preserved(module, random=False):
-            if isinstance(module, nn.Module) and isinstance(call.subject, nn.Module):
-                flags = {path: part.training for path, part in call.subject.named_modules()}
-                set_training(module, flags)
-            return call.arguments.pass_to(module)
-
-    return visit(recording, row, run, overridden=overrides)
+        self.outputs.append(self.arguments.pass_to(self.function))
+        return self.outputs[-1]
 
 
 def visit(
@@ -75,14 +72,14 @@ def visit(
     if log.site_of(row).qualified_name.startswith("torch.distributed."):
         raise ReplayError("A collective cannot be replayed, as every rank would have to join.")
     function = rerun.function_of(snapshot.subject, is_direct=snapshot.is_direct)
-    with rerun.restored(recording, row) as arguments:
-        approach = _Approach(recording, row, action, overridden, arguments)
+    with rerun.restored(recording, row) as scene:
+        approach = _Approach(recording, row, action, overridden, scene)
         if row == snapshot.first_row and log.calls[row].site == snapshot.site:
             with approach.checking_randomness():
-                return action(Visit(snapshot.subject, function, arguments))
+                return action(Visit(snapshot.subject, function, scene.arguments, scene))
         try:
             with approach.attached():
-                arguments.pass_to(function)
+                scene.arguments.pass_to(function)
         except Exception as error:
             raise ReplayError(
                 f"The run that leads to {call_name(log, row)} now fails with "
@@ -100,12 +97,13 @@ class _Approach(rerun.Follower, Generic[ResultT]):
         row: int,
         action: Callable[[Visit], ResultT],
         overridden: Collection[str],
-        outermost: Arguments,
+        scene: rerun.Scene,
     ) -> None:
         super().__init__(recording, row, operators=recording.log.site_of(row).kind == "op")
         self._recording = recording
         self._snapshot = recording.snapshot_of(row)
         self._row = row
+        self._scene = scene
         self._action = action
         self._overridden = overridden
         self._strayed = False
@@ -113,8 +111,11 @@ class _Approach(rerun.Follower, Generic[ResultT]):
         self._results: list[ResultT] = []
         self._errors: list[Exception] = []
         target = recording.module_at(self._log.calls[row].site)
-        at_start = _state_tensors({"": target, **outermost.named()})
+        at_start = _state_tensors({"": target, **scene.arguments.named()})
         self._at_start = {id(one): (one, _mark(one)) for one in at_start.values()}
+        roots = {"": self._snapshot.subject, **scene.arguments.named()}
+        is_nested = row != self._snapshot.first_row
+        self._numbers = {place: pair[1:] for place, pair in _numbers_in(roots if is_nested else {})}
 
     def entered(self, row: int, invocation: Invocation) -> None:
         if row != self._row:
@@ -155,25 +156,49 @@ class _Approach(rerun.Follower, Generic[ResultT]):
     def _act(self, invocation: Invocation) -> ResultT:
         __tracebackhide__ = True
         subject, arguments = invocation.subject, Arguments.of(invocation)
+        others = self._other_arguments(arguments)
         self._restore_inputs(arguments)
         self._strayed = self._strayed or self._other_weights_were_edited(subject)
         suspects = self._suspects(subject, arguments) if self._strayed else {}
+        gaps = self._gaps(subject, arguments, others)
+        call = Visit(subject, rerun.function_of(subject), arguments, self._scene, gaps)
         with private_stage(), self.checking_randomness(), ExitStack() as stack:
             if suspects:
                 stack.enter_context(_Tripwire(suspects))
-            return self._action(Visit(subject, rerun.function_of(subject), arguments))
+            return self._action(call)
 
-    def _restore_inputs(self, arguments: Arguments) -> None:
-        log, (flat, form) = self._log, arguments.flattened()
-        recorded = forms.arguments(log.forms[log.calls[self._row].input_form])
-        now = forms.arguments(form)
+    def _other_arguments(self, arguments: Arguments) -> dict[str, str]:
+        """How the reprs of objects differ from the recorded ones. A plain value must not."""
+        recorded = forms.arguments(self._log.forms[self._log.calls[self._row].input_form])
+        now, others = forms.arguments(arguments.flattened()[1]), {}
         for name in recorded.keys() | now.keys():
             then, text = recorded.get(name, "absent"), now.get(name, "absent")
-            is_plain = "absent" in (then, text) or (is_literal(then) and is_literal(text))
-            if then != text and is_plain and not is_within(name, self._overridden):
-                raise ReplayError(
-                    f"The argument {name} was {then} and is now {text}. {_CHANGED}. {_ADVICE}"
-                )
+            if then != text and not is_within(name, self._overridden):
+                others[name] = f"argument {name} was {then} and is now {text}"
+                if "absent" in (then, text) or (is_literal(then) and is_literal(text)):
+                    raise ReplayError(f"The {others[name]}. {_CHANGED}. {_ADVICE}")
+        return others
+
+    def _gaps(self, subject: object, arguments: Arguments, others: Mapping[str, str]) -> list[str]:
+        """What this run, which is not the recorded one, passes on in other ways than by tensors."""
+        if not self._strayed:
+            return []
+        named = arguments.named()
+        for name, difference in others.items():
+            # The repr of a cache shows entries that the call may never read.
+            if not tensors_in({name: named.get(name.partition(".")[0])}):
+                raise ReplayError(f"The {difference}. {_CHANGED}. {_ADVICE}")
+        texts = forms.arguments(arguments.flattened()[1])
+        sure = [*self._overridden, *(name for name, text in texts.items() if is_literal(text))]
+        own = subject if isinstance(subject, nn.Module) else None
+        return [
+            f"{name} was set by code that runs before the call, whose weights or code have changed"
+            for place, (name, _, mark) in _numbers_in({"": own, **named})
+            if not is_within(name, sure) and self._numbers.get(place, (None, None))[1] != mark
+        ]
+
+    def _restore_inputs(self, arguments: Arguments) -> None:
+        log, flat = self._log, arguments.flattened()[0]
         copies: dict[int, Tensor] = {}
         for name in rerun.differing(log, self._row, Role.INPUT, flat.tensors):
             live = flat.tensors.get(name)
@@ -248,6 +273,16 @@ def _refusing_randomness(why: str, *, but: str) -> Any:
 def _state_tensors(roots: Mapping[str, object]) -> dict[str, Tensor]:
     tensors = tensors_in(roots).items()
     return {name: one for name, one in tensors if not isinstance(one, nn.Parameter)}
+
+
+def _numbers_in(roots: Mapping[str, object]) -> Iterator[tuple[object, tuple[str, object, object]]]:
+    """The place of each number or array, with its name, what holds it, and a mark of its value."""
+    for name, item in reachable(roots):
+        if is_plain_array(item):
+            yield id(item), (name, item, marks_of({"": item}))
+        for key, part in parts_of(item):
+            if type(part) in (int, float) or issubclass(type(part), np.number):
+                yield (id(item), key), (joined(name, key), item, repr(part))
 
 
 def _mark(tensor: Tensor) -> object:

@@ -10,7 +10,8 @@ from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.rows import Role
 from tracemodel.replay.recording import Recording
-from tracemodel.replay.visiting import Visit, visit
+from tracemodel.replay.verifying import verified_visit
+from tracemodel.replay.visiting import Visit
 
 if TYPE_CHECKING:
     from tracemodel._trace import Trace
@@ -35,7 +36,7 @@ def zoom(recording: Recording, row: int, trace: Callable[..., Tracing]) -> Trace
             tracing.stop()
         return run
 
-    run = visit(recording, row, record)
+    run, caveat = verified_visit(recording, row, record)
     _name_like(run, recording.log, row, models)
     was_cut_short = row in recording.log.failures and recording.log.failures[row].interrupt
     if (
@@ -47,6 +48,8 @@ def zoom(recording: Recording, row: int, trace: Callable[..., Tracing]) -> Trace
             "This run of the call ended otherwise than the recorded one: "
             "its weights or code have changed, or it is not deterministic."
         )
+    if caveat is not None:
+        run._log.notify(caveat)
     return run
 
 

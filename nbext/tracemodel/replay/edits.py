@@ -1,0 +1,92 @@
+"""What the user is known to have changed in a model since a call."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from torch import Tensor, nn
+
+from tracemodel.capture import torch_private
+from tracemodel.capture.modules import joined
+from tracemodel.replay import restoring
+from tracemodel.replay.code_reading import code_of
+from tracemodel.replay.freezing import Frozen, freeze
+from tracemodel.replay.reaching import Stamp, fingerprint_of, stamp_of
+from tracemodel.replay.state import LARGEST_OBJECT, History, State, Uncopied, Weight
+from tracemodel.replay.tensors import KeptTensor
+
+
+def edited_weights(module: nn.Module, state: State) -> dict[str, Stamp]:
+    """The parameters that are known to have been written to or replaced since `state`."""
+    stamps = {
+        joined(path, name): stamp_of(weight)
+        for path, part in module.named_modules()
+        for name, weight in torch_private.own_parameters(part)
+        if weight is not None and (path, name) not in state.held
+    }
+    return {name: stamp for name, stamp in stamps.items() if state.weights.get(name) != stamp}
+
+
+def was_edited(
+    history: History, state: State, scope: Container[int], *, but: Container[int]
+) -> bool:
+    """Whether a module in `scope` has other weights, attributes, submodules, code or hooks.
+
+    `scope` has the `id` of modules, and `but` that of parameters which do not count.
+    """
+    parts = restoring.members_now(history.module, state)
+    restored = restoring.state_keys(history, state, parts) | history.lazy
+    parts = {path: part for path, part in parts.items() if id(part) in scope}
+    classes: dict[type, object] = {}
+    return any(
+        _is_rebuilt(path, part, state)
+        or _has_other_weights(path, part, state, but)
+        or (path in history.code and history.code[path] != code_of(part, classes))
+        for path, part in parts.items()
+    ) or any(
+        not _is_same(held, restoring.get(parts[path], name))
+        for (path, name), held in state.held.items()
+        if path in parts and (path, name) not in restored
+    )
+
+
+def _is_rebuilt(path: str, part: nn.Module, state: State) -> bool:
+    if path not in state.members or state.members[path]() is not part:
+        return True
+    then = [one() for name, one in state.members.items() if name and _parent_of(name) == path]
+    known = {id(one()) for one in state.members.values()}
+    now = [one for _, one in torch_private.own_children(part) if one is not None]
+    order = [id(one) for one in now if any(one is other for other in then)]
+    return list(dict.fromkeys(order)) != list(map(id, then)) or not known >= set(map(id, now))
+
+
+def _parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _has_other_weights(path: str, part: nn.Module, state: State, but: Container[int]) -> bool:
+    return any(
+        state.weights.get(joined(path, name)) != (None if weight is None else stamp_of(weight))
+        for name, weight in torch_private.own_parameters(part)
+        if id(weight) not in but and (path, name) not in state.held
+    )
+
+
+def _is_same(held: object, item: object) -> bool:
+    if isinstance(held, KeptTensor):
+        return isinstance(item, Tensor) and fingerprint_of(item) == held.fingerprint
+    if isinstance(held, Uncopied):
+        return held.stamp is None or (isinstance(item, Tensor) and stamp_of(item) == held.stamp)
+    if isinstance(held, Weight):
+        return item is held.parameter
+    if isinstance(held, Frozen):
+        return _is_same_object(held, item)
+    return held is item or (type(held) is type(item) and held == item)
+
+
+def _is_same_object(held: Frozen, item: object) -> bool:
+    try:
+        now = freeze(item, lambda tensor: tensor, LARGEST_OBJECT)
+    except Exception:
+        return False
+    return now.data == held.data and all(map(_is_same, held.parts, now.parts))
