@@ -75,7 +75,7 @@ def test_save_and_browse_what_was_saved(notebook, tmp_path):
     form.get_by_label("Folder").fill(str(tmp_path / "run"))
     button(form, "Save here").click()
 
-    loaded = notebook.widget(form.locator("code").inner_text())
+    loaded = notebook.widget(f"loaded = {form.locator('code').inner_text()}; loaded")
     expect(materialize(loaded, "x")).to_contain_text("Now in")
     expect(button(loaded, "Program")).to_have_count(0)
     button(form, "Save here").click()

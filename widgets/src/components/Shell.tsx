@@ -23,12 +23,19 @@ export function Shell({
     setState(connection.state);
   }, [connection]);
   return (
-    // Without the attribute, JupyterLab would take the arrow keys and letters as its shortcuts.
-    <div class="tracemodel" data-lm-suppress-shortcuts="true">
+    <div class="tracemodel" onFocusCapture={keepKeys}>
       <div class={`tm-kernel tm-kernel-${state}`} role="status">
         {WORDS[state]}
       </div>
       {children}
     </div>
   );
+}
+
+/**
+ * JupyterLab and Notebook 7 would take the arrow keys and letters as their shortcuts. Those match
+ * the focused element itself, so the mark is not enough on one around it.
+ */
+function keepKeys({ target }: FocusEvent) {
+  (target as Element).setAttribute("data-lm-suppress-shortcuts", "true");
 }
