@@ -101,11 +101,13 @@ def joined(path: str, name: str) -> str:
 def type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(getattr(module, "original_name", type(module).__name__))
-    return _shown_class(type(module)).__name__
+    kind: type = type(module)
+    return _shown_class(kind).__name__
 
 
 def site_of(module: nn.Module, model: str, path: str) -> Site:
-    kind, settings = _shown_class(type(module)), _settings(module)
+    actual: type = type(module)
+    kind, settings = _shown_class(actual), _settings(module)
     return Site(
         "module",
         model,

@@ -208,7 +208,8 @@ def own_children(module: nn.Module) -> Any:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """The model inside one of torch's wrappers, which adds nothing to it but a path prefix."""
-    name = _wrapped_name(type(module))
+    kind: type = type(module)
+    name = _wrapped_name(kind)
     return None if name is None else module._modules.get(name)
 
 
