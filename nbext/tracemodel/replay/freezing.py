@@ -42,11 +42,12 @@ class Frozen(NamedTuple):
 
     def modules(self) -> list[nn.Module]:
         """Without the functions in disguise, which have no state."""
-        owners: list[Any] = [
-            one.__self__ if type(one) is types.MethodType else one for one in self.parts
-        ]
-        modules = [unwrapped(one) for one in owners if issubclass(type(one), nn.Module)]
-        return [one for one in modules if not is_transparent(one)]
+        found = []
+        for part in self.parts:
+            owner: Any = part.__self__ if type(part) is types.MethodType else part
+            if issubclass(type(owner), nn.Module) and not is_transparent(unwrapped(owner)):
+                found.append(unwrapped(owner))
+        return found
 
     def thaw(self, revive: Callable[[Any], Any] = lambda part: part) -> Any:
         """A new copy. `revive` is given each of `parts`."""

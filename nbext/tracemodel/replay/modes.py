@@ -15,6 +15,7 @@ from tracemodel.log.errors import ReplayError
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+_KERNEL_QUERIES = [getattr(torch.backends.cuda, f"{one}_sdp_enabled") for one in _ATTENTION_KERNELS]
 
 RandomState = dict[str, Any]
 """By generator: `cpu`, `cuda:0`, `numpy`, `python`. States can be compared with `==`."""
@@ -37,7 +38,7 @@ class Modes(NamedTuple):
             torch.is_inference_mode_enabled(),
             tuple((device, torch.get_autocast_dtype(device)) for device in enabled),
             torch.get_default_dtype(),
-            tuple(getattr(torch.backends.cuda, f"{n}_sdp_enabled")() for n in _ATTENTION_KERNELS),
+            tuple([is_enabled() for is_enabled in _KERNEL_QUERIES]),
         )
 
     @contextmanager

@@ -215,7 +215,7 @@ class SnapshotListener:
         )
         if history is not None:
             self._add_guests(snapshot, history, invocation, tensors)
-            snapshot.aliases = _aliases(history, invocation)
+            snapshot.aliases = _aliases(history, invocation) if history.places else ()
         tensors.settle()
         snapshot.size += self._share_random_state(snapshot) + _size_of(snapshot, before)
         is_training = snapshot.state is not None and any(snapshot.state.training.values())

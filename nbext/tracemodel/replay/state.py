@@ -181,6 +181,9 @@ class History:
         self.places = {id(item): key for key, item in items}
         items += [((path, n), one) for path, part in parts for n, one in buffer_table(part).items()]
         items += self._written_weights(parts, tensors) if self._written else []
+        if not items:
+            self.guests = []
+            return dict(self._scalars)
         held, frozen = dict(self._scalars), dict[int, object]()
         for key, item in items:
             if id(item) not in frozen:
@@ -271,10 +274,8 @@ class History:
         if differs:
             self.changed |= now.keys() ^ then.keys()
             self.changed.update(key for key in now.keys() & then.keys() if now[key] != then[key])
-        return state._replace(
-            training=before.training if state.training == before.training else state.training,
-            held=now if differs else then,
-        )
+        training = before.training if state.training == before.training else state.training
+        return State(state.members, training, now if differs else then, state.weights, state.kinds)
 
 
 @dataclass(eq=False)

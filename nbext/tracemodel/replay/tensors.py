@@ -101,16 +101,19 @@ class TensorKeeping:
 
     def settle(self) -> None:
         """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
+        if not (self._growing or self._unsettled):
+            return
         growing, self._growing = self._growing, []
         if growing:
             with torch_private.without_function_modes(), torch_private.out_of_sight():
                 for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
                     self._read_growth(growth, start, whole)
         unsettled, self._unsettled = self._unsettled, []
-        if not all(self._log.values[kept.first].fingerprint for kept in unsettled):
-            self._values.flush()
         for kept in unsettled:
             kept.fingerprint = self._log.values[kept.first].fingerprint
+            if not kept.fingerprint:
+                self._values.flush()
+                kept.fingerprint = self._log.values[kept.first].fingerprint
 
     def _describe(self, tensor: Tensor) -> KeptTensor:
         is_dense = elements.is_ordinary(tensor)
