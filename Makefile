@@ -29,7 +29,7 @@ lab: $(VENV)/.lab-installed
 		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS)
 
 test: lint fresh-bundle chromium
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(PYTEST_FLAGS)
 
 lint: $(VENV)/.dev-installed widgets/node_modules/.installed
 	$(BIN)/ruff check .
