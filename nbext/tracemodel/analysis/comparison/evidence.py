@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -9,12 +10,12 @@ from torch import Tensor
 from tracemodel.analysis.comparison import metrics
 from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
-from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.comparison.sources import read
 from tracemodel.analysis.comparison.tolerance import (
     Tolerance,
+    epsilon_gap,
     epsilon_of,
-    epsilons_differ,
     roundoff_of,
 )
 from tracemodel.analysis.wording import number
@@ -22,37 +23,72 @@ from tracemodel.log import forms
 from tracemodel.log.rows import NONE, CallFlag, Role, Site
 
 _WITHOUT_EFFECT = frozenset({"inplace", "gradient_checkpointing"})
+_MODELESS = re.compile(
+    r"(Linear|Conv(Transpose)?\d[dD]|Embedding|(Layer|RMS|Group)Norm|Pool\dd|Activation"
+    r"|GELU|SiLU|(?<!R)ReLU6?|Tanh|Sigmoid|Softmax|Identity|Flatten)$"
+)
+"""Classes that do the same in training and in evaluation."""
+_QUANTIZED = re.compile(r"quantized|quanto|bitsandbytes|torchao|Quant|GPTQ|AWQ")
+_UNRECORDED = "Its weights were not recorded. Trace with params=True to compare them."
 
 
 def evidence_of(outcome: Outcome, pair: int) -> list[str]:
     """Sentences, the likeliest cause first."""
     calls = [(side, int(calls[pair])) for side, calls in outcome.sides()]
     ours, theirs = (side.log.site_of(call) for side, call in calls)
-    lines = [*_settings(ours, theirs), *_weights(outcome, pair), *_missing_weights(outcome, pair)]
-    training = [bool(side.flags[call] & CallFlag.TRAINING) for side, call in calls]
-    # Other tools' dumps do not record the mode.
-    if training[0] != training[1] and all(side.fingerprints.any() for side, _ in calls):
-        lines.append(f"Only the {'reference' if training[0] else 'candidate'} is in training mode.")
-    elif training[0] and "Drop" in ours.type:
-        lines.append("Both are in training mode, and drop elements at random.")
+    lines = [*_quantization(calls), *known_differences(outcome, pair)]
+    lines += [*_weights(outcome, pair), *_mode(calls)]
     if outcome.pairs.same_code[pair]:
         lines += _differences("argument", *(_arguments(side, call) for side, call in calls))
         lines += _missing_inputs(outcome, pair)
     for left, right in ((ours.type, theirs.type), (ours.qualified_name, theirs.qualified_name)):
         if left and right and left != right:
             return [*lines, f"The class differs: {left} against {right}."]
+    is_forward = outcome.culprit is not None and outcome.culprit.kind == "output"
+    is_unexplained = not lines and is_forward and outcome.tolerance is None
+    if is_unexplained and any(_has_unrecorded_weights(side, call) for side, call in calls):
+        lines.append(f"{_UNRECORDED} They agree now, but may have changed since.")
     return lines
+
+
+def known_differences(outcome: Outcome, pair: int) -> list[str]:
+    """Those that need no tensor to be read."""
+    ours, theirs = (side.log.site_of(calls[pair]) for side, calls in outcome.sides())
+    return [*_settings(ours, theirs), *_missing_weights(outcome, pair)]
+
+
+def _has_unrecorded_weights(side: Side, call: int) -> bool:
+    slots = side.log.slots_of(call, Role.PARAMETER)
+    return any(not side.fingerprints[side.values[slot]] for slot in slots)
+
+
+def _quantization(calls: list[tuple[Side, int]]) -> Iterator[str]:
+    ours, theirs = (
+        bool(_QUANTIZED.search(side.log.site_of(call).qualified_name)) for side, call in calls
+    )
+    if ours != theirs:
+        yield (
+            f"Only the {SIDE_NAMES[theirs]} is quantized, which costs more than rounding does. "
+            "Pass rtol and atol to say how much error is acceptable."
+        )
+
+
+def _mode(calls: list[tuple[Side, int]]) -> Iterator[str]:
+    training = [bool(side.flags[call] & CallFlag.TRAINING) for side, call in calls]
+    types = [side.log.site_of(call).type for side, call in calls]
+    # Other tools' dumps do not record the mode.
+    if training[0] != training[1] and all(side.is_native for side, _ in calls):
+        side, call = calls[training[1]]
+        if not (side.is_leaf[call] and _MODELESS.search(types[training[1]])):
+            yield f"Only the {SIDE_NAMES[training[1]]} is in training mode."
+    elif training[0] and "Drop" in types[0]:
+        yield "Both are in training mode, and drop elements at random."
 
 
 def _settings(ours: Site, theirs: Site) -> list[str]:
     lines = _differences("attribute", ours.attributes, theirs.attributes)
     left, right = epsilon_of(ours.attributes), epsilon_of(theirs.attributes)
-    if (
-        left
-        and right
-        and left[0] != right[0]
-        and epsilons_differ(ours.attributes, theirs.attributes)
-    ):
+    if left and right and left[0] != right[0] and epsilon_gap(ours.attributes, theirs.attributes):
         lines.append(f"The epsilon differs: {left[0]}={left[1]} against {right[0]}={right[1]}.")
     return lines
 
@@ -78,14 +114,17 @@ def _missing_inputs(outcome: Outcome, pair: int) -> Iterator[str]:
 def _unmatched(outcome: Outcome, pair: int, role: Role) -> Iterator[tuple[str, str]]:
     """The side and the name of each tensor that has no counterpart."""
     rows = outcome.rows[outcome.rows["pair"] == pair]
-    for label, (side, calls) in zip(("reference", "candidate"), outcome.sides(), strict=True):
+    for label, (side, calls) in zip(SIDE_NAMES, outcome.sides(), strict=True):
         slots = side.log.slots_of(calls[pair], role)
         yield from ((label, side.name(slot)) for slot in slots if slot not in rows[label])
 
 
 def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:
     sides = outcome.sides()
-    if all(side.is_leaf[calls[pair]] and side.own_weights[calls[pair]] for side, calls in sides):
+    ours, theirs = (len(side.log.slots_of(calls[pair], Role.PARAMETER)) for side, calls in sides)
+    if ours != theirs and all(
+        side.is_leaf[calls[pair]] and side.own_weights[calls[pair]] for side, calls in sides
+    ):
         for label, name in _unmatched(outcome, pair, Role.PARAMETER):
             yield f"Only the {label} has the parameter {name}."
 
@@ -108,7 +147,7 @@ def _weights(outcome: Outcome, pair: int) -> Iterator[str]:
         else:
             is_unseen |= row["state"] == State.UNKNOWN
     if is_unseen:
-        yield "Its weights were not recorded. Trace with params=True to compare them."
+        yield _UNRECORDED
 
 
 def _weight(side: Side, slot: int) -> tuple[Tensor | None, str]:

@@ -11,7 +11,7 @@ from tracemodel.analysis.comparison.evidence import evidence_of
 from tracemodel.analysis.comparison.locating import Culprit, Status
 from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
-from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.position import at_step
 from tracemodel.analysis.wording import (
     call_name,
@@ -22,7 +22,6 @@ from tracemodel.analysis.wording import (
 )
 from tracemodel.log.rows import NONE, CallFlag, Role
 
-SIDE_NAMES = "reference", "candidate"
 _MOST_NAMED = 4
 
 
@@ -44,6 +43,8 @@ def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
         details += evidence_of(outcome, culprit.pair) if is_pair or culprit.operator != NONE else []
     if culprit.kind in ("output", "crash") and culprit.operator == NONE:
         details += _lone_children(outcome, culprit, calls) + _odd_children(outcome, culprit)
+    if culprit.kind == "gradient" and NONE in outcome.rows[list(SIDE_NAMES)][culprit.row].item():
+        details.append("There the layer is frozen, or its result is detached or unused.")
     if culprit.kind == "output" and (outcome.rows["role"][: culprit.row] == Role.GRAD).any():
         details.append(
             "The gradients before this agree. If the weights were updated since, look at the "
@@ -59,9 +60,20 @@ def _blamed_calls(outcome: Outcome, culprit: Culprit) -> tuple[int, int]:
     after = _previous_pair(outcome, culprit)
     if culprit.operator == NONE and NONE not in (after, culprit.before):
         for position, (side, calls) in enumerate(outcome.sides()):
-            around = side.log.ancestors_of(calls[culprit.before])
-            blamed[position] = next(one for one in around if side.contains(one, calls[after]))
+            slot = outcome.rows[SIDE_NAMES[position]][culprit.row]
+            blamed[position] = _maker(side, side.values[slot], calls[after], calls[culprit.before])
     return blamed[0], blamed[1]
+
+
+def _maker(side: Side, value: int, after: int, before: int) -> int:
+    """The call whose own code made a value between two calls: it returns it, or holds both."""
+
+    def returns(call: int) -> bool:
+        return any(side.values[slot] == value for slot in side.log.slots_of(call, Role.OUTPUT))
+
+    is_new = not returns(after)
+    around = side.log.ancestors_of(after)
+    return next(one for one in around if side.contains(one, before) or (is_new and returns(one)))
 
 
 def _child_modules(outcome: Outcome, pair: int) -> list[int]:
@@ -103,9 +115,19 @@ def _headline(outcome: Outcome, culprit: Culprit, calls: tuple[int, int]) -> str
     place = " and ".join(
         f"{word} {name_within(log, pairs.reference[pair], calls[0])}"
         for word, pair in neighbours
-        if pair != NONE and culprit.operator == NONE
+        if pair != NONE
+        and culprit.operator == NONE
+        and outcome.reference.contains(calls[0], pairs.reference[pair])
     )
-    return f"The runs first differ in {name}{', ' if place else ''}{place}."
+    hedge = "or before " if _follows_summaries(outcome, culprit) else ""
+    return f"The runs first differ in {hedge}{name}{', ' if place else ''}{place}."
+
+
+def _follows_summaries(outcome: Outcome, culprit: Culprit) -> bool:
+    """Whether an earlier difference may have gone unseen."""
+    earlier = outcome.rows[: culprit.row]
+    earlier = earlier[(earlier["role"] == Role.OUTPUT) & (earlier["state"] == State.AGREES)]
+    return bool((earlier["basis"] == Basis.SUMMARY).any())
 
 
 def _symptom(outcome: Outcome, culprit: Culprit) -> list[str]:
@@ -141,6 +163,8 @@ def describe(outcome: Outcome, row: int) -> str:
             " elsewhere in the candidate" if ours == theirs else " in the candidate"
         )
     error = number(cells["relative_error"])
+    if cells["basis"] == Basis.SUMMARY and math.isnan(cells["relative_error"]):
+        return "differs, going by its fingerprint"
     if cells["basis"] == Basis.SUMMARY:
         return f"differs by {error} (relative), going by summaries alone"
     if cells["state"] == State.REORDERED:
@@ -170,14 +194,23 @@ def _lone_children(outcome: Outcome, culprit: Culprit, blamed: tuple[int, int]) 
     for label, (side, calls), alone, call in sides:
         start = side.enters[call] if after == NONE else side.exits[calls[after]]
         end = side.exits[call] if culprit.before == NONE else side.enters[calls[culprit.before]]
-        is_near = (side.parents[alone] == call) | (side.enters[alone] > start)
-        holds_pair = side.subtree_sums(np.bincount(calls, minlength=len(side.sites))) > 0
-        is_idle = side.is_op | side.passes_through | holds_pair
+        fork = start if after == NONE else _first_sight_of_input(side, calls[after])
+        is_parallel = (side.parents[alone] == call) & (side.enters[alone] >= fork)
+        is_near = is_parallel | (side.enters[alone] > start)
+        is_idle = side.is_op | side.passes_through | side.holds_any(calls)
         alone = alone[is_near & (side.exits[alone] < end) & ~is_idle[alone]]
         if len(outermost := alone[~np.isin(side.parents[alone], alone)]):
             names = [_child_label(side, one, call) for one in outermost[-_MOST_NAMED:].tolist()]
-            lines.append(f"Only the {label} ran {', '.join(names)} before that point.")
+            lines.append(
+                f"Only the {label} ran {', '.join(dict.fromkeys(names))} before that point."
+            )
     return lines
+
+
+def _first_sight_of_input(side: Side, call: int) -> int:
+    """What ran since then may be a branch beside this call. What ran earlier led up to it."""
+    first = side.owners[np.argmax(side.values == side.main_inputs[call])]
+    return int(side.enters[first])
 
 
 def _odd_children(outcome: Outcome, culprit: Culprit) -> list[str]:

@@ -9,11 +9,8 @@ from tracemodel.analysis.comparison.matching import METRICS, Basis, State
 from tracemodel.analysis.comparison.pairing import Pairs
 from tracemodel.analysis.comparison.side import Side, summary_distance
 from tracemodel.analysis.comparison.sources import Sources
-from tracemodel.analysis.comparison.tolerance import (
-    SINGLE,
-    Tolerance,
-    epsilons_differ,
-)
+from tracemodel.analysis.comparison.suspects import suspected_effects
+from tracemodel.analysis.comparison.tolerance import SINGLE, Tolerance
 from tracemodel.analysis.subtrees import Numbers, mix
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE, SOME, Role
@@ -32,16 +29,24 @@ def judge(
     rows[list(_RESULTS)][is_misshapen] = Ruling(State.DIFFERS, Basis.SHAPE)
     open_rows = np.flatnonzero(~is_settled & ~is_misshapen)
     is_inner = (reference.is_op[pairs.reference] & (pairs.parent != NONE))[rows["pair"][open_rows]]
-    keys = mix(left[open_rows], 2 * right[open_rows].astype(np.int64) + is_inner)
+    suspects = suspected_effects(reference, candidate, pairs, rows)
+    # A suspect block returns its last layer's output, which that layer's ruling must not settle.
+    is_apart = (np.isinf(suspects) & ~reference.is_leaf[pairs.reference])[rows["pair"]]
+    is_apart = (is_apart & (rows["role"] == Role.OUTPUT))[open_rows]
+    keys = mix(left[open_rows], 4 * right[open_rows].astype(np.int64) + 2 * is_apart + is_inner)
     _, first, repeats = np.unique(keys, return_index=True, return_inverse=True)
     chosen = np.sort(open_rows[first])
     roundoffs = _roundoffs(reference, candidate, pairs, rows)
     court = Court(Sources(reference, candidate, pairs), tolerance)
-    suspects = _suspects(reference, candidate, pairs)
+    is_unequal = np.zeros(len(rows), bool)
+    if tolerance == (0, 0):
+        is_unequal = _bits_differ(reference, candidate, left, right)
     cases = (
         case
         for batch in np.array_split(chosen, len(chosen) // _BATCH + 1)
-        for case in _cases(reference, candidate, pairs, rows[batch], roundoffs[batch], suspects)
+        for case in _cases(
+            reference, candidate, pairs, rows[batch], roundoffs[batch], is_unequal[batch], suspects
+        )
     )
     results = rows[list(_RESULTS)]
     for row, case in zip(progress(chosen, len(chosen), "Comparing tensors"), cases, strict=True):
@@ -108,16 +113,19 @@ def _roundoffs(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) ->
     return roundoffs
 
 
-def _suspects(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
-    """By pair: whether the epsilons differ, which can move an output less than rounding does."""
-    ours, theirs = reference.sites[pairs.reference], candidate.sites[pairs.candidate]
-    _, first, repeats = np.unique(mix(ours, theirs), return_index=True, return_inverse=True)
-    differ = [
-        epsilons_differ(reference.log.sites[left].attributes, candidate.log.sites[right].attributes)
-        for left, right in zip(ours[first].tolist(), theirs[first].tolist(), strict=True)
-    ]
-    suspects: Numbers = np.array(differ, bool)[repeats] & reference.is_leaf[pairs.reference]
-    return suspects
+def _bits_differ(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
+    """Whether fingerprints prove it. Each kind of device has its own hash, and -0 equals 0."""
+    kinds, is_plain = [], []
+    for side, values in ((reference, left), (candidate, right)):
+        kind = side.by_signature(
+            lambda one: hash((one.shape, one.dtype, one.layout, one.device.partition(":")[0])), 0
+        )
+        kinds.append(kind[values])
+        is_exact = (side.counts("zeros") == 0) & (side.counts("nan") == 0) | ~side.is_float
+        is_plain.append((is_exact & ~side.is_sharded & (side.fingerprints != 0))[values])
+    differ: Numbers = reference.fingerprints[left] != candidate.fingerprints[right]
+    differ &= (kinds[0] == kinds[1]) & is_plain[0] & is_plain[1]
+    return differ
 
 
 def _cases(
@@ -126,11 +134,12 @@ def _cases(
     pairs: Pairs,
     rows: Numbers,
     roundoffs: Numbers,
+    is_unequal: Numbers,
     suspects: Numbers,
 ) -> list[Case]:
     left, right = reference.values[rows["reference"]], candidate.values[rows["candidate"]]
     calls, others = pairs.reference[rows["pair"]], pairs.candidate[rows["pair"]]
-    roles = rows["role"]
+    roles, same_code = rows["role"], pairs.same_code[rows["pair"]]
     has_mask = reference.is_mask[left] | candidate.is_mask[right]
     is_float = reference.is_float[left], candidate.is_float[right]
     is_comparable = (reference.numels[left] == candidate.numels[right]) & ~(
@@ -145,11 +154,16 @@ def _cases(
         reference.source_sizes(rows["reference"]),
         reference.numels[left],
         summary_distance(reference, candidate, left, right),
+        summary_distance(reference, candidate, left, right, extremes=False),
+        np.fmax(reference.peaks[left], candidate.peaks[right]),
         is_comparable,
-        _count_differs(reference.faults[:, left], candidate.faults[:, right]).any(0),
+        _count_differs(reference.faults[:, left], candidate.faults[:, right]).any(0) | is_unequal,
         (reference.fingerprints[left] == 0) | (candidate.fingerprints[right] == 0),
         has_mask,
-        suspects[rows["pair"]] & (roles == Role.OUTPUT),
+        np.where(roles == Role.OUTPUT, suspects[rows["pair"]], 0),
+        (roles == Role.PARAMETER) & same_code & (reference.steps[calls] == 0),
+        (roles == Role.INPUT) & ~same_code & pairs.is_final[rows["pair"]],
+        (roles == Role.OUTPUT) & reference.may_center[calls],
         ~is_inner & (roles != Role.PARAMETER) & (roles != Role.BUFFER),
     )
     return list(map(Case._make, zip(*(column.tolist() for column in columns), strict=True)))

@@ -300,9 +300,21 @@ class Locator:
         # The same code with the same values has the same backward pass.
         changed = [one for one in chain if one != NONE and not self._pairs.same_code[one]]
         source = (changed or chain)[-1]
+        if not changed and (cut_off := self._layer_cut_off(row)) is not None:
+            return cut_off
         if source == NONE:
             return Culprit("loss", pair, row)
         return Culprit("gradient", source, row)
+
+    def _layer_cut_off(self, row: int) -> Culprit | None:
+        """If this gradient is missing, the last layer with weights that gets none."""
+        rows = self._rows[row:]
+        is_missing = (rows["reference"] == NONE) | (rows["candidate"] == NONE)
+        is_cut_off = is_missing & (rows["state"] == State.DIFFERS) & self._is_layer[rows["pair"]]
+        if not (is_missing[0] and is_cut_off.any()):
+            return None
+        first = int(is_cut_off.argmax())
+        return Culprit("gradient", int(rows["pair"][first]), row + first)
 
 
 def _errors(rows: Numbers) -> Numbers:

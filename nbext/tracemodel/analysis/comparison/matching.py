@@ -101,15 +101,18 @@ def _match_role(
     matched = [
         (one, *slots)
         for one in progress(others, len(others), "Pairing tensors")
-        for slots in _match(reference, candidate, ours.of(one), theirs.of(one), role)
+        for slots in _match(
+            reference, candidate, (ours.of(one), theirs.of(one)), role, pairs.is_final[one]
+        )
     ]
     return np.concatenate([plain, np.array(matched, np.int64).reshape(-1, 3).T], axis=1)
 
 
 def _match(
-    reference: Side, candidate: Side, ours: Numbers, theirs: Numbers, role: Role
+    reference: Side, candidate: Side, slots: tuple[Numbers, Numbers], role: Role, is_final: bool
 ) -> list[tuple[int, int]]:
     """By value first, since a port may name and order its arguments as it likes."""
+    ours, theirs = slots
     left, right = reference.values[ours][:, None], candidate.values[theirs][None, :]
     same_size = reference.numels[left] == candidate.numels[right]
     distance = np.nan_to_num(summary_distance(reference, candidate, left, right), nan=np.inf)
@@ -124,7 +127,12 @@ def _match(
         is_main = same_kind & (left == reference.main_inputs[reference.owners[ours[0]]])
         is_main &= right == candidate.main_inputs[candidate.owners[theirs[0]]]
     is_positional = np.array([reference.name(slot)[-1:].isdigit() for slot in ours])[:, None]
+    is_result = is_final and role == Role.OUTPUT
+    is_promised = np.zeros(same_size.shape, bool)
+    if is_result:
+        is_promised = _promised(reference, candidate, slots, same_name, same_size)
     tests = (
+        is_promised,
         same_size & (distance < 1e-5),
         same_size & same_name & ~is_positional,
         same_size & (distance < 0.03) & is_float,
@@ -132,11 +140,31 @@ def _match(
         same_shape & same_kind & (is_float | (role == Role.OUTPUT)),
         is_mask & candidate.is_mask[right] & (role == Role.INPUT),
         is_main,
+        same_name & is_result,
     )
     matches = _greedy(np.array(tests), np.clip(distance, 1e-5, 0.03), same_name)
     if not matches and role == Role.OUTPUT:
         matches = {int(reference.numels[left].argmax()): int(candidate.numels[right].argmax())}
     return [(ours[row], theirs[column]) for row, column in sorted(matches.items())]
+
+
+def _promised(
+    reference: Side,
+    candidate: Side,
+    slots: tuple[Numbers, Numbers],
+    same_name: Numbers,
+    same_size: Numbers,
+) -> Numbers:
+    """Results that a caller takes for each other: namesakes, or a bare tensor and the main one."""
+    ours, theirs = slots
+    keys = [reference.name(slot).split(".")[1:] for slot in ours]
+    is_named = np.array([not all(key.isdigit() for key in path) for path in keys])
+    promised: Numbers = same_name & is_named[:, None]
+    if not promised.any() and min(len(ours), len(theirs)) == 1:
+        is_ours = ours == reference.main_result(reference.owners[ours[0]])
+        is_theirs = theirs == candidate.main_result(candidate.owners[theirs[0]])
+        promised = same_size & is_ours[:, None] & is_theirs
+    return promised
 
 
 def _greedy(tests: Numbers, distance: Numbers, same_name: Numbers) -> dict[int, int]:
@@ -174,7 +202,7 @@ def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
     if not ours or not theirs:
         return np.zeros((3, 0), np.int64)
     # Another tool's dump leaves gradients out, so there a missing one means nothing.
-    is_complete = reference.fingerprints.any() and candidate.fingerprints.any()
+    is_complete = reference.is_native and candidate.is_native
     steps = [
         set(side.steps[side.owners[list(found)]].tolist())
         for side, found in ((reference, ours), (candidate, theirs))

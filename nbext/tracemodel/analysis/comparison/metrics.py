@@ -23,6 +23,8 @@ class Difference(NamedTuple):
 
     max_abs_error: float
     error_norm: float
+    inside_norm: float
+    """That of the errors within the tolerance."""
     reference_norm: float
     cosine: float
     outside: float
@@ -42,22 +44,25 @@ def measure(
     reference: Tensor, candidate: Tensor, tolerance: Tolerance, *, skip_fills: bool = False
 ) -> Difference:
     """Of tensors of one shape. With `skip_fills`, all ways to write "masked out" are equal."""
-    sums, largest = np.zeros(8), 0.0
+    sums, largest = np.zeros(9), 0.0
     with np.errstate(all="ignore"):
         for left, right in zip(_chunks(reference), _chunks(candidate), strict=True):
             left, right, unlike = _comparable(left, right, skip_fills)
             error = right - left
             gaps = np.abs(error)
-            beyond = np.count_nonzero(gaps > tolerance.atol + tolerance.rtol * np.abs(left))
+            is_beyond = gaps > tolerance.atol + tolerance.rtol * np.abs(left)
+            beyond = np.count_nonzero(is_beyond)
+            inside = np.where(is_beyond, 0, gaps) if beyond else gaps
             along = (error * left.conj()).real
-            squares = (np.vdot(part, part).real for part in (gaps, left, right, along))
+            squares = (np.vdot(part, part).real for part in (gaps, inside, left, right, along))
             sums += np.array([*squares, along.sum(), np.vdot(left, right).real, beyond, unlike])
             largest = max(largest, float(gaps.max(initial=0)))
-    errors, ours, theirs, spread, drift, product, outside, mismatches = sums.tolist()
+    errors, small, ours, theirs, spread, drift, product, outside, mismatches = sums.tolist()
     norms = math.sqrt(ours) * math.sqrt(theirs)
     return Difference(
         largest,
         math.sqrt(errors),
+        math.sqrt(small),
         math.sqrt(ours),
         max(-1.0, min(1.0, product / norms)) if norms else 1.0 if ours == theirs else math.nan,
         (outside + mismatches) / max(reference.numel(), 1),
@@ -98,6 +103,17 @@ def broadcasts(left: tuple[int | None, ...], right: tuple[int | None, ...]) -> b
     while small[:1] == (1,):
         small = small[1:]
     return bool(small) and large[-len(small) :] == small
+
+
+def centering_gain(tensor: Tensor) -> float:
+    """Its size over what is left of it without the mean of each row, or of each channel."""
+    if not tensor.is_floating_point() or tensor.ndim < 2 or not tensor.numel():
+        return 1.0
+    wide = tensor.double()
+    groupings = wide.flatten(0, -2), wide.transpose(0, 1).flatten(1)
+    spreads = [float(one.var(1).mean()) for one in groupings if one.shape[1] >= 8]
+    least = min((spread for spread in spreads if spread > 0), default=math.inf)
+    return max(1.0, math.sqrt(float(wide.square().mean()) / least))
 
 
 def kept_by(mask: Tensor) -> Tensor:

@@ -31,6 +31,8 @@ class Outcome:
     culprit: Culprit | None
     steps: tuple[int, int]
     """How many steps each side ran."""
+    tolerance: Tolerance | None
+    """The one that the user gave."""
 
     def sides(self) -> tuple[tuple[Side, Numbers], tuple[Side, Numbers]]:
         """The reference and the candidate, each with its call in every pair."""
@@ -61,9 +63,8 @@ def compare_sides(
     rows = match_tensors(reference, candidate, pairs)
     judge(reference, candidate, pairs, rows, tolerance)
     found = Locator(reference, candidate, pairs, rows)
-    return Outcome(
-        reference, candidate, pairs, found.statuses, found.errors, rows, found.culprit, passes.steps
-    )
+    judged = found.statuses, found.errors, rows, found.culprit
+    return Outcome(reference, candidate, pairs, *judged, passes.steps, tolerance)
 
 
 def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]:
@@ -78,4 +79,6 @@ def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]
     nesting = np.zeros(2 * len(side.sites), np.int32)
     nesting[side.enters[blocks]], nesting[side.exits[blocks]] = 1, -1
     is_compared |= np.cumsum(nesting)[side.enters] > 0
-    return int((is_layer & is_compared).sum()), int(is_layer.sum())
+    # A cell that is called once for each position is still one layer.
+    layers = np.arange(len(side.sites)) if side.is_op.all() else side.sites
+    return len(np.unique(layers[is_layer & is_compared])), len(np.unique(layers[is_layer]))

@@ -27,6 +27,8 @@ class Pairs:
     """The nearest pair that holds both calls, or `NONE`."""
     same_code: Numbers
     """Whether both are of one class and called the same classes."""
+    is_final: Numbers
+    """Whether both are whole models, whose results are what the user gets."""
 
     def __len__(self) -> int:
         return len(self.reference)
@@ -46,7 +48,8 @@ def pair_calls(reference: Side, candidate: Side, passes: Passes, renamed: dict[s
     left = left[np.argsort(reference.enters[left])]
     right = partners[left]
     parents = _parents(reference, candidate, left, right)
-    return Pairs(left, right, parents, codes[0][left] == codes[1][right])
+    is_final = reference.is_model[left] & candidate.is_model[right]
+    return Pairs(left, right, parents, codes[0][left] == codes[1][right], is_final)
 
 
 class _Pairer:

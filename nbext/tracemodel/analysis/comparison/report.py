@@ -6,10 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracemodel.analysis.comparison.explaining import SIDE_NAMES, Explanation, explain
+from tracemodel.analysis.comparison.evidence import known_differences
+from tracemodel.analysis.comparison.explaining import Explanation, explain
+from tracemodel.analysis.comparison.gaps import (
+    gaps,
+    lone_outputs,
+    output_name,
+    returns_in_another_order,
+)
 from tracemodel.analysis.comparison.locating import Status
 from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.side import SIDE_NAMES
+from tracemodel.analysis.comparison.tolerance import SINGLE
 from tracemodel.analysis.subtrees import Numbers
 from tracemodel.analysis.wording import call_name, count, number
 from tracemodel.log.log import Log
@@ -59,6 +68,12 @@ def notes(outcome: Outcome) -> list[str]:
     ):
         if len(calls):
             lines.append(f"Only in the {label}: {_listed(side.log, calls)}.")
+    for label, (side, _), slots in zip(
+        SIDE_NAMES, outcome.sides(), lone_outputs(outcome), strict=True
+    ):
+        if names := [output_name(side, slot) for slot in slots.tolist()]:
+            lines.append(f"Only the {label} returned {_first_few(names)}.")
+    lines += _hidden_differences(outcome)[:_MOST_NAMED]
     for noun, ours, theirs in (
         ("operators", *(side.is_op.any() for side, _ in outcome.sides())),
         ("gradients", *((side.roles == Role.GRAD).any() for side, _ in outcome.sides())),
@@ -68,10 +83,30 @@ def notes(outcome: Outcome) -> list[str]:
     return lines
 
 
+def _hidden_differences(outcome: Outcome) -> list[str]:
+    """What is known to differ in calls of one class that agree as far as half precision shows."""
+    pairs, reference = outcome.pairs, outcome.reference
+    roundoffs = np.maximum(*(side.roundoffs[calls] for side, calls in outcome.sides()))
+    is_blurred = (outcome.statuses == Status.AGREES) & (outcome.errors > 0) & (roundoffs > SINGLE)
+    chosen = np.flatnonzero(
+        is_blurred & pairs.same_code & ~reference.passes_through[pairs.reference]
+    )
+    _, first = np.unique(reference.sites[pairs.reference[chosen]], return_index=True)
+    return [
+        f"Rounding may hide this in {call_name(reference.log, pairs.reference[pair])}: {line}"
+        for pair in np.sort(chosen[first]).tolist()
+        for line in known_differences(outcome, pair)
+    ]
+
+
 def _listed(log: Log, calls: Numbers) -> str:
     sites = log.calls.column("site")[calls]
     examples = dict(zip(sites.tolist(), calls.tolist(), strict=True))
-    names = list(dict.fromkeys(call_name(log, call) for call in examples.values()))
+    return _first_few([call_name(log, call) for call in examples.values()])
+
+
+def _first_few(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
     rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + rest
 
@@ -98,7 +133,12 @@ def _reservation(outcome: Outcome) -> str:
     ours, theirs = outcome.steps
     if ours != theirs:
         return f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
-    return ""
+    rows = outcome.rows[np.isin(outcome.rows["role"], (Role.OUTPUT, Role.GRAD))]
+    unread = int(((rows["basis"] == Basis.SUMMARY) & (rows["state"] == State.AGREES)).sum())
+    if unread and outcome.tolerance is not None:
+        tensors = count(unread, "tensor")
+        return f'rtol and atol could not be checked for {tensors}: trace with keep="all"'
+    return next(gaps(outcome), "")
 
 
 def _grounds(outcome: Outcome) -> str:
@@ -125,4 +165,8 @@ def _grounds(outcome: Outcome) -> str:
         words += ", except at padded positions"
     if harmless := int((outcome.statuses == Status.HARMLESS).sum()):
         words += f"; {harmless:,} more differ with no effect on what follows"
+    if returns_in_another_order(outcome):
+        words += "; the models return their results in another order"
+    if hidden := len(_hidden_differences(outcome)):
+        words += f"; rounding may hide the effect of {count(hidden, 'known difference')}"
     return words

@@ -13,6 +13,8 @@ from tracemodel.analysis.subtrees import Numbers, Subtrees
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role, Signature
 
+SIDE_NAMES = "reference", "candidate"
+
 
 class Side:
     """Arrays by value have one more cell, which `NONE` picks and which says "unknown"."""
@@ -68,6 +70,21 @@ class Side:
         sums: Numbers = totals[self.exits] - totals[self.enters]
         return sums
 
+    def holds_any(self, calls: Numbers) -> Numbers:
+        """By call: whether it is one of `calls`, or has one within it."""
+        holds: Numbers = self.subtree_sums(np.bincount(calls, minlength=len(self.sites))) > 0
+        return holds
+
+    def main_result(self, call: int) -> int:
+        """The slot of its logits, or else of its first output that is more than a number."""
+        return min(
+            self.log.slots_of(call, Role.OUTPUT),
+            key=lambda slot: (
+                self.name(slot) != "output.logits",
+                self.numels[self.values[slot]] == 1,
+            ),
+        )
+
     def source_sizes(self, slots: Numbers) -> Numbers:
         """The typical magnitude of what each tensor was computed from, or NaN."""
         calls = self.owners[slots]
@@ -85,6 +102,30 @@ class Side:
         slots = np.flatnonzero(self.roles == Role.GRAD)
         slots = slots[self.roles[self.gradient_of[slots]] == Role.OUTPUT]
         return np.append(self._last_of_each_call(slots), NONE)
+
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether tracemodel recorded it. Other tools' dumps leave much out."""
+        return bool(self.fingerprints.any())
+
+    @cached_property
+    def is_model(self) -> Numbers:
+        """By call: whether it is an outermost call of a whole model."""
+        is_whole = np.array([not site.path for site in self.log.sites], bool)[self.sites]
+        is_model: Numbers = is_whole & (self.parents == NONE) & ~self.is_op
+        return is_model
+
+    @cached_property
+    def may_center(self) -> Numbers:
+        """By call: whether it may be a norm that subtracts a mean, going by class or weights."""
+        types = [site.type for site in self.log.sites]
+        is_norm = np.array(["Norm" in name for name in types], bool)[self.sites]
+        is_rms = np.array(["RMS" in name.upper() for name in types], bool)[self.sites]
+        is_vector = self.by_signature(lambda one: len(one.shape or ()) == 1, False)[self.values]
+        owners = self.owners[is_vector & (self.roles == Role.PARAMETER)]
+        is_norm |= np.bincount(owners, minlength=len(self.sites)) == 2
+        may_center: Numbers = is_norm & ~is_rms & self.is_leaf & ~self.is_op
+        return may_center
 
     @cached_property
     def gradient_of(self) -> Numbers:
@@ -186,12 +227,14 @@ class Side:
         return statistics, np.where(np.isnan(sizes), peaks, sizes), peaks
 
 
-def summary_distance(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
+def summary_distance(
+    reference: Side, candidate: Side, left: Numbers, right: Numbers, *, extremes: bool = True
+) -> Numbers:
     """How far apart the summaries of values are, relative to their size. NaN if unknown."""
     size = np.fmax(reference.sizes[left], candidate.sizes[right]) + 1e-300
     peak = np.fmax(reference.peaks[left], candidate.peaks[right]) + 1e-300
     distance: Numbers = np.full(size.shape, np.nan)
-    for row, scale in enumerate((size, size, size, peak, peak)):
+    for row, scale in enumerate((size, size, size, peak, peak) if extremes else (size,) * 3):
         gap = np.abs(reference.statistics[row][left] - candidate.statistics[row][right])
         distance = np.fmax(distance, gap / scale)
     return distance

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from tracemodel.analysis.comparison.metrics import broadcasts, plain
+from tracemodel.analysis.comparison.metrics import broadcasts, centering_gain, plain
 from tracemodel.analysis.comparison.pairing import Pairs
 from tracemodel.analysis.comparison.side import Side
-from tracemodel.log.errors import TensorUnavailable
+from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.rows import NONE, Role
 
 _WORK = 2e9
@@ -28,13 +28,9 @@ class Sources:
 
     def tensors(self, left: int, right: int, *, is_urgent: bool) -> tuple[Tensor, Tensor] | None:
         """Those of both slots, if they were kept or can be afforded."""
-        if not (_is_kept(self._reference, left) and _is_kept(self._candidate, right)):
-            if self._allowance > 0:
-                self._allowance -= 1
-            elif is_urgent and self._reserve > 0:
-                self._reserve -= 1
-            else:
-                return None
+        is_kept = _is_kept(self._reference, left) and _is_kept(self._candidate, right)
+        if not (is_kept or self._spend(is_urgent=is_urgent)):
+            return None
         ours = read(self._reference, left)
         theirs = None if ours is None else read(self._candidate, right)
         return None if ours is None or theirs is None else (ours, theirs)
@@ -49,6 +45,28 @@ class Sources:
         ours, theirs = reference.signature(left).shape, candidate.signature(right).shape
         return len(sizes - {NONE}) == 2 and not broadcasts(ours or (), theirs or ())
 
+    def centering_gain(self, pair: int) -> float:
+        """How many times a norm magnifies its input's error by taking the mean away."""
+        side, call = self._reference, self._pairs.reference[pair]
+        value = side.main_inputs[call]
+        for slot in side.log.slots_of(call, Role.INPUT):
+            if side.values[slot] == value and (tensor := self._afford(side, slot)) is not None:
+                return centering_gain(tensor)
+        spread = side.statistics[1][value]
+        return float(side.sizes[value] / spread) if spread > 0 else 1.0
+
+    def _afford(self, side: Side, slot: int) -> Tensor | None:
+        return read(side, slot) if _is_kept(side, slot) or self._spend(is_urgent=True) else None
+
+    def _spend(self, *, is_urgent: bool) -> bool:
+        if self._allowance > 0:
+            self._allowance -= 1
+        elif is_urgent and self._reserve > 0:
+            self._reserve -= 1
+        else:
+            return False
+        return True
+
     def unpadded_positions(self, pair: int) -> Tensor | None:
         """The `attention_mask` that the model was given, if that has padding."""
         while self._pairs.parent[pair] != NONE:
@@ -62,6 +80,9 @@ def read(side: Side, slot: int) -> Tensor | None:
     """The slot's whole tensor, as a strided one."""
     try:
         tensor = plain(side.fetch(slot))
+    except TraceFormatError:
+        # A damaged file must not pass as a tensor that was never kept.
+        raise
     except TensorUnavailable:
         return None
     sharding = side.signature(slot).sharding

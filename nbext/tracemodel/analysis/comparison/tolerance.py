@@ -43,6 +43,12 @@ def allowed_error(carried: float, roundoff: float) -> float:
     return min(16 * carried, 3 * carried + 0.03, carried + 0.4) + min(roundings * roundoff, 0.25)
 
 
+def most_carried(depth: int, roundoff: float) -> float:
+    """The error that `depth` roundings explain. They add up as a random walk does."""
+    roundings = 1024 if roundoff <= SINGLE else 8 if roundoff < 2**-10 else 3
+    return min(roundings * roundoff * math.sqrt(depth), max(0.12, roundoff))
+
+
 def allowed_stretch(carried: float, roundoff: float) -> float:
     """Rounding has no direction, so far less is allowed of an error that scales every element."""
     return 2 * carried + 8 * roundoff
@@ -66,6 +72,9 @@ def epsilon_of(attributes: dict[str, str]) -> tuple[str, float] | None:
     return None
 
 
-def epsilons_differ(reference: dict[str, str], candidate: dict[str, str]) -> bool:
+def epsilon_gap(reference: dict[str, str], candidate: dict[str, str]) -> float:
+    """How far apart two modules' epsilons are; 0 unless both have one."""
     left, right = epsilon_of(reference), epsilon_of(candidate)
-    return bool(left and right and not math.isclose(left[1], right[1], rel_tol=1e-6))
+    if left is None or right is None or math.isclose(left[1], right[1], rel_tol=1e-6):
+        return 0.0
+    return abs(left[1] - right[1])
