@@ -86,15 +86,15 @@ def test_an_edited_source_runs_and_shows_in_tracebacks_and_pdb():
     program = first_call(model, x).program()
     program.source = program.source.replace("aten.relu", "aten.tanh")
     assert same(program(), model[2](model[0](x).tanh()))
-    program.source = program.source.replace("aten.tanh", "aten.cholesky")
+    program.source = program.source.replace("aten.tanh", "aten.linalg_cholesky")
     with pytest.raises(RuntimeError) as caught:
         program()
-    assert "relu = aten.cholesky" in "".join(traceback.format_exception(caught.value))
+    assert "relu = aten.linalg_cholesky" in "".join(traceback.format_exception(caught.value))
     shown = io.StringIO()
     debugger = pdb.Pdb(stdin=io.StringIO("up\nlist\np addmm.shape\nq\n"), stdout=shown)
     debugger.reset()
     debugger.interaction(None, caught.tb)
-    assert "->\t    relu = aten.cholesky" in shown.getvalue()
+    assert "->\t    relu = aten.linalg_cholesky" in shown.getvalue()
     assert "torch.Size([2, 8])" in shown.getvalue()
 
 

@@ -111,13 +111,17 @@ def _moments(chunk: Tensor) -> _Moments:
 
 
 def _quick(chunk: Tensor, least: float, greatest: float) -> _Moments | None:
-    size = len(chunk)
-    mean, mean_square = float(chunk.sum()) / size, _sum_of_squares(chunk) / size
-    variance = mean_square - mean * mean
-    if variance < mean_square * _LEAST_VARIANCE:
-        return None
-    zeros = _count_zeros(chunk) if least <= 0 <= greatest else 0
-    return _Moments(size, mean, math.sqrt(variance), least, greatest, zeros)
+    size, mean, centred = len(chunk), 0.0, chunk
+    # If the mean dwarfs the spread, as with logits, a second look measures from near the mean.
+    for _ in range(2):
+        rest, mean_square = float(centred.sum()) / size, _sum_of_squares(centred) / size
+        variance = mean_square - rest * rest
+        if variance >= mean_square * _LEAST_VARIANCE and mean_square > _SMALLEST**2:
+            zeros = _count_zeros(chunk) if least <= 0 <= greatest else 0
+            return _Moments(size, mean + rest, math.sqrt(variance), least, greatest, zeros)
+        mean = float(np.float32(mean + rest))
+        centred = chunk - mean
+    return None
 
 
 def _count_zeros(chunk: Tensor) -> int:
