@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import mmap
+import sys
 from collections import OrderedDict
 from collections.abc import Hashable
+from contextlib import suppress
 from enum import Enum, auto
+
+import torch
 
 from tracemodel.capture.elements import is_in_host_order
 from tracemodel.capture.options import Keep
@@ -15,6 +20,7 @@ from tracemodel.log.store import Copy, size_of
 _BOOKKEEPING = 256
 """Bytes charged for each copy besides its elements, so that tiny tensors also fill the budget."""
 _COPIES_PER_FILE = 4096
+_OWN_PAGES = 128 << 10
 
 
 class Place(Enum):
@@ -107,7 +113,7 @@ class BudgetKeeper(Keeper):
         size = size_of(source) + _BOOKKEEPING
         for pool in self._pools_for(value, place):
             if self._make_room(size, pool, insist=place is not Place.WITHIN):
-                self._store.put(value, source if owned else _copied(source))
+                self._store.put(value, _lasting(source, owned=owned))
                 self._held += size
                 self._assign(value, pool, size)
                 self._hold(value, pool)
@@ -222,14 +228,16 @@ class SpillingKeeper(Keeper):
         size = size_of(source) + _BOOKKEEPING
         try:
             if size > self._budget:
-                self._store.spill({value: source if _is_writable(source) else _copied(source)})
+                self._store.spill(
+                    {value: source if _is_writable(source) else _lasting(source, owned=owned)}
+                )
                 return
             while self._held + size > self._budget:
                 self._spill_oldest(max(size, self._budget // 8))
         except Exception as error:
             self._stop(error)
             return
-        self._store.put(value, source if owned else _copied(source))
+        self._store.put(value, _lasting(source, owned=owned))
         self._in_memory[value] = size
         self._held += size
 
@@ -259,14 +267,26 @@ def keeper_for(keep: Keep, log: Log, budget: int) -> Keeper:
     return kinds[keep](log, budget)
 
 
-def _copied(source: Copy) -> Copy:
-    if isinstance(source, bytes):
+def _lasting(source: Copy, *, owned: bool) -> Copy:
+    """A copy for the store. A large one gets pages of its own, and no tensor object.
+
+    Anything that lasts on the heap between short-lived activations leaves holes that glibc does
+    not use again, and the process then takes twice the budget.
+    """
+    if not isinstance(source, dict):
         return source
-    return {name: copy_to_host(part) for name, part in source.items()}
+    data = source.get("data") if len(source) == 1 else None
+    if sys.platform == "linux" and data is not None and data.nbytes >= _OWN_PAGES:
+        with suppress(OSError):
+            # Asking for all pages at once is cheaper than a fault for each.
+            pages = mmap.mmap(-1, data.nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            torch.frombuffer(pages, dtype=data.dtype).view(data.shape).copy_(data)
+            return pages
+    return source if owned else {name: copy_to_host(part) for name, part in source.items()}
 
 
 def _is_writable(source: Copy) -> bool:
     """Whether safetensors can write it straight from where it is."""
-    return isinstance(source, bytes) or (
+    return not isinstance(source, dict) or (
         len(source) == 1 and all(map(is_in_host_order, source.values()))
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import shutil
 import tempfile
@@ -19,8 +20,8 @@ from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.packing import Parts, dtype_named, storable
 from tracemodel.log.rows import Signature
 
-Copy: TypeAlias = "bytes | Parts"
-"""A small strided tensor is kept as its bytes, which is far cheaper than a tensor object."""
+Copy: TypeAlias = "bytes | mmap.mmap | Parts"
+"""A dense tensor is usually kept as its bytes, which is cheaper than a tensor object."""
 Reader: TypeAlias = Callable[[int], Parts]
 """Reads the parts of one value into memory that nothing else refers to."""
 
@@ -77,10 +78,8 @@ class TensorStore:
         value = self._twins.get(value, value)
         with self._lock:
             copy, reader = self._in_memory.get(value), self._in_files.get(value)
-        if isinstance(copy, dict):
-            return {name: part.clone() for name, part in copy.items()}
         if copy is not None:
-            return self._as_parts(value, copy)
+            return {name: part.clone() for name, part in self._as_parts(value, copy).items()}
         if reader is not None:
             return reader(value)
         raise TensorUnavailable(self.why_missing)
@@ -117,9 +116,8 @@ class TensorStore:
             return copy
         signature = self._signature_of(value)
         shape = [length or 0 for length in signature.shape or ()]
-        data = torch.frombuffer(bytearray(copy), dtype=dtype_named(signature.dtype))
-        # The clone owns resizable memory, as any tensor the caller might have made would.
-        return {"data": data.reshape(shape).clone()}
+        writable = bytearray(copy) if isinstance(copy, bytes) else copy
+        return {"data": torch.frombuffer(writable, dtype=dtype_named(signature.dtype)).view(shape)}
 
     def _private_folder(self) -> Path:
         if self._folder is None:
@@ -129,7 +127,7 @@ class TensorStore:
 
 
 def size_of(copy: Copy) -> int:
-    return len(copy) if isinstance(copy, bytes) else sum(part.nbytes for part in copy.values())
+    return sum(part.nbytes for part in copy.values()) if isinstance(copy, dict) else len(copy)
 
 
 def write_parts(file: Path, values: Mapping[int, Parts]) -> Reader:
