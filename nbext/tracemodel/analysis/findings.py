@@ -141,7 +141,7 @@ class _Consequences:
 
     def _follows_forward_fault(self, fault: BackwardFault) -> bool:
         log, before = self._log, bisect.bisect_left(self._reached, fault.position)
-        root = [fault.call, *log.ancestors_of(fault.call)][-1]
+        root = log.root_of(fault.call)
         return before > 0 and log.slots[self._reached[before - 1]].call >= root
 
     def _follows_spoiled_weights(self, position: float, origin: Origin) -> bool:
@@ -163,7 +163,7 @@ def _models_with_bad_gradients(log: Log) -> dict[str, float]:
     """For each, the slot of its first non-finite gradient, if a fault explains that."""
     if all(fault.loss_scaling for fault in log.backward_faults):
         return {}
-    is_spoiled = (log.values.column("nan") > 0) | (log.values.column("inf") > 0)
+    is_spoiled = log.non_finite_values()
     is_bad = (log.slots.column("role") == Role.GRAD) & is_spoiled[log.slots.column("value")]
     slots = np.flatnonzero(is_bad)
     sites, first = np.unique(

@@ -101,7 +101,7 @@ class OriginTracker:
                 s for s, row in rows if row.role <= Role.OUTPUT and is_non_finite(log, row.value)
             ]
         values, roles = log.slots.column("value")[start:end], log.slots.column("role")[start:end]
-        non_finite = (log.values.column("nan") > 0) | (log.values.column("inf") > 0)
+        non_finite = log.non_finite_values()
         slots: list[int] = (
             start + np.flatnonzero(non_finite[values] & (roles <= Role.OUTPUT))
         ).tolist()
@@ -166,7 +166,7 @@ class OriginTracker:
             return None
         if maker == NONE:
             return None if taint.origin.confirmed else taint.origin
-        root = [maker, *self._log.ancestors_of(maker)][-1]
+        root = self._log.root_of(maker)
         return taint.origin if self._log.slots[taint.slot].call >= root else None
 
     def _explain_negative(self, slot: int, maker: int, scope: _Scope) -> Origin:

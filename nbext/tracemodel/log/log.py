@@ -98,6 +98,13 @@ class Log:
             ancestors.append(call)
         return ancestors
 
+    def root_of(self, call: int) -> int:
+        return [call, *self.ancestors_of(call)][-1]
+
+    def non_finite_values(self) -> NDArray[np.bool_]:
+        """For each value, whether it is known to hold NaN or Inf."""
+        return (self.values.column("nan") > 0) | (self.values.column("inf") > 0)
+
     def frames_of(self, stack: int) -> list[Frame]:
         """Innermost first."""
         frames = []

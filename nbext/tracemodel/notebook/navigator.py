@@ -55,7 +55,7 @@ class Navigator:
         if not len(self.outline):
             return self._place(View(0, prune), None)
         call = tree.first_root(None) if call is None else call
-        root = [call, *log.ancestors_of(call)][-1]
+        root = log.root_of(call)
         view = View(log.calls[call].step, prune, open=self.outline.opened(root))
         return self._place(tree.revealing(view, call), call)
 

@@ -181,7 +181,7 @@ def _was_exchanged(sender: Log, sent: Fault, receiver: Log, received: Fault) -> 
 
 def _share_one_model(sender: Log, sent: Fault, receiver: Log) -> bool:
     """Whether both were given the same data, and are not replicas that did the same with it."""
-    root = [sent.call, *sender.ancestors_of(sent.call)][-1]
+    root = sender.root_of(sent.call)
     start = next(iter(sender.slots_of(root, Role.INPUT)), sent.slot)
     is_known = np.isin(_fingerprints(sender)[start : sent.slot], _fingerprints(receiver))
     outputs = is_known[sender.slots.column("role")[start : sent.slot] == Role.OUTPUT]
