@@ -12,9 +12,9 @@ from torch import Tensor
 from tracemodel._call import Call
 from tracemodel._ranks import RankedTrace
 from tracemodel._trace import Trace
-from tracemodel.analysis.comparison import report
 from tracemodel.analysis.comparison.outcome import Outcome, compare_sides
-from tracemodel.analysis.comparison.renaming import Rename
+from tracemodel.analysis.comparison.pairing.renaming import Rename
+from tracemodel.analysis.comparison.reporting import report
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.capture import modules
@@ -78,7 +78,7 @@ class Comparison:
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each pair of tensors, in the order in which they arose."""
-        from tracemodel.analysis.comparison.table import comparison_table
+        from tracemodel.analysis.comparison.reporting.table import comparison_table
 
         return comparison_table(self._outcome)
 

@@ -12,9 +12,9 @@ from tracemodel._comparison import Comparison, Unpaired
 from tracemodel._ranks import RankedTrace
 from tracemodel._trace import Trace
 from tracemodel.analysis.comparison.outcome import compare_sides
-from tracemodel.analysis.comparison.pairing import pair_calls
-from tracemodel.analysis.comparison.passes import pair_passes
-from tracemodel.analysis.comparison.renaming import Rename, renamed_paths
+from tracemodel.analysis.comparison.pairing.calls import pair_calls
+from tracemodel.analysis.comparison.pairing.passes import pair_passes
+from tracemodel.analysis.comparison.pairing.renaming import Rename, renamed_paths
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.analysis.ranks.blame import rank_names

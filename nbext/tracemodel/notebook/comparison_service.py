@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracemodel.analysis.comparison import report
-from tracemodel.analysis.comparison.matching import METRICS, Basis, State
+from tracemodel.analysis.comparison.reporting import report
+from tracemodel.analysis.comparison.rows import METRICS, Basis, State
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.wording import call_name, non_finite_counts, tensor_type
 from tracemodel.log.forms import shorten

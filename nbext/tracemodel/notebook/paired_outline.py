@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracemodel.analysis.comparison.explaining import Explanation
-from tracemodel.analysis.comparison.locating import Status
-from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.reporting.explaining import Explanation
+from tracemodel.analysis.comparison.rows import Basis, State, Status
 from tracemodel.analysis.folding import Spans
 from tracemodel.analysis.outline import Fold, Outline, Rows
 from tracemodel.analysis.wording import call_name, name_within

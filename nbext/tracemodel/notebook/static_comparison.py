@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tracemodel.analysis.captions import Caption, sentence_of
-from tracemodel.analysis.comparison import report
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.reporting import report
 from tracemodel.analysis.wording import number
 from tracemodel.notebook.channel import Json
 from tracemodel.notebook.columns import Columns

@@ -1,6 +1,12 @@
 """Where two runs part.
 
-`pairing` pairs the calls, `matching` pairs their tensors, `judging` rules on each pair of tensors,
-and `locating` follows the first difference back to its cause. `outcome` runs these in turn, and
-`explaining`, `report` and `table` present the result.
+Start with `outcome`, whose `compare_sides` runs the first three stages in turn:
+
+1. `pairing` pairs the calls of the two runs, and then their tensors. Each pair of tensors is a row.
+2. `checking` says of each row whether its tensors agree.
+3. `locating` follows the first difference that matters back to the call that made it.
+4. `reporting` puts the outcome into words, or into a table.
+
+They share `side` (one run as arrays), `rows` (what the stages hand on), `tolerance` (how much error
+rounding explains) and `metrics` (the difference between two tensors).
 """

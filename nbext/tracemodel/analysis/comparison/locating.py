@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
-from typing import Literal, NamedTuple
-
 import numpy as np
 
-from tracemodel.analysis.comparison.matching import State, gradient_sources
-from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.rows import Culprit, Pairs, State, Status
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.index import Groups
@@ -16,30 +12,6 @@ from tracemodel.log.rows import NONE, Role
 
 _GROSS = 1e-3
 """Another way to represent a value differs by more than this. A subtle fault does not."""
-
-
-class Status(IntEnum):
-    """Of a pair of calls, by its outputs."""
-
-    UNCOMPARED = 0
-    AGREES = 1
-    HARMLESS = 2
-    """They differ, but what is computed from them agrees."""
-    INHERITS = 3
-    """They differ, but so does an input or a call within."""
-    DIVERGES = 4
-
-
-class Culprit(NamedTuple):
-    kind: Literal["output", "input", "crash", "gradient", "loss"]
-    """`input` and `loss`: the difference came from outside the paired calls."""
-    pair: int
-    row: int
-    """The tensors that show it; `NONE` for a crash."""
-    before: int = NONE
-    """If it arose in the call's own code, the child pair that came next."""
-    operator: int = NONE
-    """The pair of operators within that code."""
 
 
 class Locator:
@@ -322,3 +294,13 @@ def _errors(rows: Numbers) -> Numbers:
     errors = rows["relative_error"]
     is_unmeasured = (rows["state"] == State.DIFFERS) & ~(errors > 0)
     return np.where(is_unmeasured, np.inf, errors)
+
+
+def gradient_sources(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
+    """For rows of gradients, the role of the tensor that each is the gradient of."""
+    ours, theirs = (
+        side.roles[side.gradient_of[rows[name]]]
+        for side, name in ((reference, "reference"), (candidate, "candidate"))
+    )
+    roles: Numbers = np.where(rows["reference"] == NONE, theirs, ours)
+    return roles

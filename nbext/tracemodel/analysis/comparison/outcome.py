@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracemodel.analysis.comparison.judging import judge
-from tracemodel.analysis.comparison.locating import Culprit, Locator
-from tracemodel.analysis.comparison.matching import match_tensors
-from tracemodel.analysis.comparison.pairing import Pairs, pair_calls
-from tracemodel.analysis.comparison.passes import pair_passes
-from tracemodel.analysis.comparison.renaming import Rename, renamed_paths
+from tracemodel.analysis.comparison.checking.every_row import check_rows
+from tracemodel.analysis.comparison.locating import Locator
+from tracemodel.analysis.comparison.pairing.calls import pair_calls
+from tracemodel.analysis.comparison.pairing.passes import pair_passes
+from tracemodel.analysis.comparison.pairing.renaming import Rename, renamed_paths
+from tracemodel.analysis.comparison.pairing.tensors import match_tensors
+from tracemodel.analysis.comparison.rows import Culprit, Pairs
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.analysis.subtrees import Numbers
@@ -61,7 +62,7 @@ def compare_sides(
     passes = pair_passes(reference, candidate)
     pairs = pair_calls(reference, candidate, passes, renamed)
     rows = match_tensors(reference, candidate, pairs)
-    judge(reference, candidate, pairs, rows, tolerance)
+    check_rows(reference, candidate, pairs, rows, tolerance)
     found = Locator(reference, candidate, pairs, rows)
     judged = found.statuses, found.errors, rows, found.culprit
     return Outcome(reference, candidate, pairs, *judged, passes.steps, tolerance)

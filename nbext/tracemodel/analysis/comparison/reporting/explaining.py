@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracemodel.analysis.comparison.evidence import evidence_of
-from tracemodel.analysis.comparison.locating import Culprit, Status
-from tracemodel.analysis.comparison.matching import Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.reporting.causes import possible_causes
+from tracemodel.analysis.comparison.rows import Basis, Culprit, State, Status
 from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.position import at_step
 from tracemodel.analysis.wording import (
@@ -36,11 +35,13 @@ def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
     calls = _blamed_calls(outcome, culprit)
     details = _symptom(outcome, culprit)
     if culprit.operator != NONE:
-        details += evidence_of(outcome, culprit.operator)
+        details += possible_causes(outcome, culprit.operator)
     if culprit.kind not in ("input", "loss"):
         is_pair = calls[0] == outcome.pairs.reference[culprit.pair]
         is_pair &= calls[1] == outcome.pairs.candidate[culprit.pair]
-        details += evidence_of(outcome, culprit.pair) if is_pair or culprit.operator != NONE else []
+        details += (
+            possible_causes(outcome, culprit.pair) if is_pair or culprit.operator != NONE else []
+        )
     if culprit.kind in ("output", "crash") and culprit.operator == NONE:
         details += _lone_children(outcome, culprit, calls) + _odd_children(outcome, culprit)
     if culprit.kind == "gradient" and NONE in outcome.rows[list(SIDE_NAMES)][culprit.row].item():

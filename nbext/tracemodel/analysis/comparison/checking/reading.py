@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tracemodel.analysis.comparison.metrics import broadcasts, centering_gain, plain
-from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.rows import NONE, Role
@@ -18,7 +18,7 @@ _RESERVE = 8
 """Further recomputations, for tensors whose summaries differ."""
 
 
-class Sources:
+class Reader:
     def __init__(self, reference: Side, candidate: Side, pairs: Pairs) -> None:
         self._reference, self._candidate, self._pairs = reference, candidate, pairs
         cost = max(_cost_of_pass(reference), _cost_of_pass(candidate))

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracemodel.analysis.comparison.locating import Status
-from tracemodel.analysis.comparison.matching import State
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.rows import State, Status
 from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.position import at_step
 from tracemodel.analysis.subtrees import Numbers
@@ -17,7 +16,7 @@ from tracemodel.log.forms import Form
 from tracemodel.log.rows import NONE, CallFlag, Role
 
 
-def gaps(outcome: Outcome) -> Iterator[str]:
+def reservations(outcome: Outcome) -> Iterator[str]:
     """Reasons not to call the runs equal, each as the end of a sentence."""
     yield from _lone_passes(outcome)
     if outcome.reference.is_native and outcome.candidate.is_native:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from tracemodel.analysis.comparison import metrics
-from tracemodel.analysis.comparison.matching import Basis, State
+from tracemodel.analysis.comparison.checking.reading import read
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.rows import Basis, State
 from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
-from tracemodel.analysis.comparison.sources import read
 from tracemodel.analysis.comparison.tolerance import (
     Tolerance,
     epsilon_gap,
@@ -32,7 +32,7 @@ _QUANTIZED = re.compile(r"quantized|quanto|bitsandbytes|torchao|Quant|GPTQ|AWQ")
 _UNRECORDED = "Its weights were not recorded. Trace with params=True to compare them."
 
 
-def evidence_of(outcome: Outcome, pair: int) -> list[str]:
+def possible_causes(outcome: Outcome, pair: int) -> list[str]:
     """Sentences, the likeliest cause first."""
     calls = [(side, int(calls[pair])) for side, calls in outcome.sides()]
     ours, theirs = (side.log.site_of(call) for side, call in calls)

@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracemodel.analysis.comparison.evidence import known_differences
-from tracemodel.analysis.comparison.explaining import Explanation, explain
-from tracemodel.analysis.comparison.gaps import (
-    gaps,
+from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.reporting.causes import known_differences
+from tracemodel.analysis.comparison.reporting.explaining import Explanation, explain
+from tracemodel.analysis.comparison.reporting.unpaired import (
     lone_outputs,
     output_name,
+    reservations,
     returns_in_another_order,
 )
-from tracemodel.analysis.comparison.locating import Status
-from tracemodel.analysis.comparison.matching import Basis, State
-from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.rows import Basis, State, Status
 from tracemodel.analysis.comparison.side import SIDE_NAMES
 from tracemodel.analysis.comparison.tolerance import SINGLE
 from tracemodel.analysis.subtrees import Numbers
@@ -138,7 +137,7 @@ def _reservation(outcome: Outcome) -> str:
     if unread and outcome.tolerance is not None:
         tensors = count(unread, "tensor")
         return f'rtol and atol could not be checked for {tensors}: trace with keep="all"'
-    return next(gaps(outcome), "")
+    return next(reservations(outcome), "")
 
 
 def _grounds(outcome: Outcome) -> str:

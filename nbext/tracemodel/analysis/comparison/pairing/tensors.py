@@ -3,46 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import IntEnum
 
 import numpy as np
 
-from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.rows import METRICS, ROW, Pairs
 from tracemodel.analysis.comparison.side import Side, summary_distance
 from tracemodel.analysis.subtrees import Numbers, mix, number_each
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE, Role
-
-
-class State(IntEnum):
-    UNKNOWN = 0
-    AGREES = 1
-    REORDERED = 2
-    """The same elements in another order."""
-    DIFFERS = 3
-
-
-class Basis(IntEnum):
-    """What a row's state rests on."""
-
-    NONE = 0
-    FINGERPRINT = 1
-    FULL = 2
-    UNPADDED = 3
-    """The full tensors, without the positions that the attention mask leaves out."""
-    SUMMARY = 4
-    SHAPE = 5
-
-
-METRICS = ("max_abs_error", "relative_error", "cosine", "outside", "tolerance")
-ROW = np.dtype(
-    [
-        *((name, "i4") for name in ("pair", "reference", "candidate")),
-        *((name, "u1") for name in ("role", "state", "basis")),
-        *((name, "f8") for name in METRICS),
-    ]
-)
-"""A pair of tensors. `reference` and `candidate` are slots; a missing gradient's is `NONE`."""
 
 
 def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
@@ -240,13 +208,3 @@ def _order(reference: Side, calls: Numbers, slots: Numbers, roles: Numbers) -> N
     times = np.where(is_gradient, step_ends[reference.steps[calls]], times)
     order: Numbers = np.lexsort((backward, is_gradient, times))
     return order
-
-
-def gradient_sources(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
-    """For rows of gradients, the role of the tensor that each is the gradient of."""
-    ours, theirs = (
-        side.roles[side.gradient_of[rows[name]]]
-        for side, name in ((reference, "reference"), (candidate, "candidate"))
-    )
-    roles: Numbers = np.where(rows["reference"] == NONE, theirs, ours)
-    return roles

@@ -4,34 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tracemodel.analysis.comparison.alignment import Aligner
-from tracemodel.analysis.comparison.passes import Passes
+from tracemodel.analysis.comparison.pairing.alignment import Aligner
+from tracemodel.analysis.comparison.pairing.passes import Passes
+from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.subtrees import Numbers, mix, number_each
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """One cell for each pair of calls, in the order in which the reference entered them."""
-
-    reference: Numbers
-    candidate: Numbers
-    parent: Numbers
-    """The nearest pair that holds both calls, or `NONE`."""
-    same_code: Numbers
-    """Whether both are of one class and called the same classes."""
-    is_final: Numbers
-    """Whether both are whole models, whose results are what the user gets."""
-
-    def __len__(self) -> int:
-        return len(self.reference)
 
 
 def pair_calls(reference: Side, candidate: Side, passes: Passes, renamed: dict[str, str]) -> Pairs:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import epsilon_gap
 from tracemodel.analysis.subtrees import Numbers, mix
@@ -15,7 +15,7 @@ from tracemodel.log.rows import Role
 _FACTORS = frozenset({"scale", "scaling", "multiplier", "factor", "slope", "theta", "temperature"})
 
 
-def suspected_effects(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+def predicted_errors(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
     """By pair: the relative error that its settings predict; infinite if of unknown size."""
     ours, theirs = reference.sites[pairs.reference], candidate.sites[pairs.candidate]
     _, first, repeats = np.unique(mix(ours, theirs), return_index=True, return_inverse=True)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tracemodel.analysis.comparison.matching import METRICS, Basis, State
 from tracemodel.analysis.comparison.outcome import Outcome
+from tracemodel.analysis.comparison.rows import METRICS, Basis, State
 from tracemodel.analysis.subtrees import Numbers
 from tracemodel.analysis.tables import tensor_table
 from tracemodel.log.rows import NONE, Role

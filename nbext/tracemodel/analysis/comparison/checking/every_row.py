@@ -1,15 +1,14 @@
-"""Rules on every pair of tensors: at sight where fingerprints allow, else in the `Court`."""
+"""Fills in every row: in bulk where fingerprints or shapes decide, else with a `Checker`."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tracemodel.analysis.comparison.court import Case, Court, Ruling
-from tracemodel.analysis.comparison.matching import METRICS, Basis, State
-from tracemodel.analysis.comparison.pairing import Pairs
+from tracemodel.analysis.comparison.checking.known_changes import predicted_errors
+from tracemodel.analysis.comparison.checking.one_row import Case, Checker, Result
+from tracemodel.analysis.comparison.checking.reading import Reader
+from tracemodel.analysis.comparison.rows import METRICS, Basis, Pairs, State
 from tracemodel.analysis.comparison.side import Side, summary_distance
-from tracemodel.analysis.comparison.sources import Sources
-from tracemodel.analysis.comparison.suspects import suspected_effects
 from tracemodel.analysis.comparison.tolerance import SINGLE, Tolerance
 from tracemodel.analysis.subtrees import Numbers, mix
 from tracemodel.log.progress import progress
@@ -19,25 +18,25 @@ _RESULTS = ("state", "basis", *METRICS)
 _BATCH = 4096
 
 
-def judge(
+def check_rows(
     reference: Side, candidate: Side, pairs: Pairs, rows: Numbers, tolerance: Tolerance | None
 ) -> None:
     """Fill in the rows. Two values that meet again, as an output and an input, are judged once."""
     left, right = _values(reference, rows["reference"]), _values(candidate, rows["candidate"])
-    is_settled = _settle_at_sight(reference, candidate, rows, left, right)
+    is_settled = _settle_without_reading(reference, candidate, rows, left, right)
     is_misshapen = _misshapen(reference, candidate, pairs, rows)
-    rows[list(_RESULTS)][is_misshapen] = Ruling(State.DIFFERS, Basis.SHAPE)
+    rows[list(_RESULTS)][is_misshapen] = Result(State.DIFFERS, Basis.SHAPE)
     open_rows = np.flatnonzero(~is_settled & ~is_misshapen)
     is_inner = (reference.is_op[pairs.reference] & (pairs.parent != NONE))[rows["pair"][open_rows]]
-    suspects = suspected_effects(reference, candidate, pairs, rows)
-    # A suspect block returns its last layer's output, which that layer's ruling must not settle.
-    is_apart = (np.isinf(suspects) & ~reference.is_leaf[pairs.reference])[rows["pair"]]
+    predicted = predicted_errors(reference, candidate, pairs, rows)
+    # A changed block returns its last layer's output, which that layer's result must not settle.
+    is_apart = (np.isinf(predicted) & ~reference.is_leaf[pairs.reference])[rows["pair"]]
     is_apart = (is_apart & (rows["role"] == Role.OUTPUT))[open_rows]
     keys = mix(left[open_rows], 4 * right[open_rows].astype(np.int64) + 2 * is_apart + is_inner)
     _, first, repeats = np.unique(keys, return_index=True, return_inverse=True)
     chosen = np.sort(open_rows[first])
     roundoffs = _roundoffs(reference, candidate, pairs, rows)
-    court = Court(Sources(reference, candidate, pairs), tolerance)
+    checker = Checker(Reader(reference, candidate, pairs), tolerance)
     is_unequal = np.zeros(len(rows), bool)
     if tolerance == (0, 0):
         is_unequal = _bits_differ(reference, candidate, left, right)
@@ -45,12 +44,12 @@ def judge(
         case
         for batch in np.array_split(chosen, len(chosen) // _BATCH + 1)
         for case in _cases(
-            reference, candidate, pairs, rows[batch], roundoffs[batch], is_unequal[batch], suspects
+            reference, candidate, pairs, rows[batch], roundoffs[batch], is_unequal[batch], predicted
         )
     )
     results = rows[list(_RESULTS)]
     for row, case in zip(progress(chosen, len(chosen), "Comparing tensors"), cases, strict=True):
-        results[row] = court.rule(case)
+        results[row] = checker.check(case)
     for name in _RESULTS:
         rows[name][open_rows] = rows[name][open_rows[first][repeats]]
 
@@ -59,10 +58,10 @@ def _values(side: Side, slots: Numbers) -> Numbers:
     return np.where(slots == NONE, NONE, side.values[slots])
 
 
-def _settle_at_sight(
+def _settle_without_reading(
     reference: Side, candidate: Side, rows: Numbers, left: Numbers, right: Numbers
 ) -> Numbers:
-    """Rule on the rows that need no reading, and mark them."""
+    """Fill in the rows that need no reading, and mark them."""
     dtypes = [side.by_signature(lambda one: hash(one.dtype), 0) for side in (reference, candidate)]
     same_size = reference.numels[left] == candidate.numels[right]
     is_equal = reference.fingerprints[left] == candidate.fingerprints[right]
@@ -135,7 +134,7 @@ def _cases(
     rows: Numbers,
     roundoffs: Numbers,
     is_unequal: Numbers,
-    suspects: Numbers,
+    predicted: Numbers,
 ) -> list[Case]:
     left, right = reference.values[rows["reference"]], candidate.values[rows["candidate"]]
     calls, others = pairs.reference[rows["pair"]], pairs.candidate[rows["pair"]]
@@ -160,7 +159,7 @@ def _cases(
         _count_differs(reference.faults[:, left], candidate.faults[:, right]).any(0) | is_unequal,
         (reference.fingerprints[left] == 0) | (candidate.fingerprints[right] == 0),
         has_mask,
-        np.where(roles == Role.OUTPUT, suspects[rows["pair"]], 0),
+        np.where(roles == Role.OUTPUT, predicted[rows["pair"]], 0),
         (roles == Role.PARAMETER) & same_code & (reference.steps[calls] == 0),
         (roles == Role.INPUT) & ~same_code & pairs.is_final[rows["pair"]],
         (roles == Role.OUTPUT) & reference.may_center[calls],

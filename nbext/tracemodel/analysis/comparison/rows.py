@@ -1,0 +1,84 @@
+"""What the stages of a comparison hand on: pairs of calls, rows of tensors, and a culprit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis.subtrees import Numbers
+from tracemodel.log.rows import NONE
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """One cell for each pair of calls, in the order in which the reference entered them."""
+
+    reference: Numbers
+    candidate: Numbers
+    parent: Numbers
+    """The nearest pair that holds both calls, or `NONE`."""
+    same_code: Numbers
+    """Whether both are of one class and called the same classes."""
+    is_final: Numbers
+    """Whether both are whole models, whose results are what the user gets."""
+
+    def __len__(self) -> int:
+        return len(self.reference)
+
+
+class State(IntEnum):
+    UNKNOWN = 0
+    AGREES = 1
+    REORDERED = 2
+    """The same elements in another order."""
+    DIFFERS = 3
+
+
+class Basis(IntEnum):
+    """What a row's state rests on."""
+
+    NONE = 0
+    FINGERPRINT = 1
+    FULL = 2
+    UNPADDED = 3
+    """The full tensors, without the positions that the attention mask leaves out."""
+    SUMMARY = 4
+    SHAPE = 5
+
+
+METRICS = ("max_abs_error", "relative_error", "cosine", "outside", "tolerance")
+ROW = np.dtype(
+    [
+        *((name, "i4") for name in ("pair", "reference", "candidate")),
+        *((name, "u1") for name in ("role", "state", "basis")),
+        *((name, "f8") for name in METRICS),
+    ]
+)
+"""A pair of tensors. `reference` and `candidate` are slots; a missing gradient's is `NONE`."""
+
+
+class Status(IntEnum):
+    """Of a pair of calls, by its outputs."""
+
+    UNCOMPARED = 0
+    AGREES = 1
+    HARMLESS = 2
+    """They differ, but what is computed from them agrees."""
+    INHERITS = 3
+    """They differ, but so does an input or a call within."""
+    DIVERGES = 4
+
+
+class Culprit(NamedTuple):
+    kind: Literal["output", "input", "crash", "gradient", "loss"]
+    """`input` and `loss`: the difference came from outside the paired calls."""
+    pair: int
+    row: int
+    """The tensors that show it; `NONE` for a crash."""
+    before: int = NONE
+    """If it arose in the call's own code, the child pair that came next."""
+    operator: int = NONE
+    """The pair of operators within that code."""
