@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -38,6 +38,13 @@ class Finding:
         return self.message
 
 
+class _Diagnosis(NamedTuple):
+    state: tuple[object, ...]
+    """How far the log had come."""
+    causes: list[Cause]
+    verdict: str
+
+
 class Trace:
     """What ran under `tracemodel.trace()` or `%%tracemodel`."""
 
@@ -46,7 +53,7 @@ class Trace:
         self._log = log
         self._recording = recording
         self._recomputer: Recomputer | None = None
-        self._diagnosed: tuple[tuple[int, ...], list[Cause]] | None = None
+        self._diagnosis: _Diagnosis | None = None
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -66,7 +73,7 @@ class Trace:
     @property
     def verdict(self) -> str:
         """One sentence that names what went wrong, or says that nothing did."""
-        return findings.verdict(self._log, self._causes())
+        return self._diagnose().verdict
 
     @property
     def notices(self) -> list[str]:
@@ -156,11 +163,17 @@ class Trace:
             return saving.save(self._log, path, format, **options)
 
     def _causes(self) -> list[Cause]:
+        return self._diagnose().causes
+
+    def _diagnose(self) -> _Diagnosis:
+        """Kept until the log changes."""
         log = self._log
-        state = (len(log.slots), len(log.crashes), len(log.backward_faults), len(log.bad_weights))
-        if self._diagnosed is None or self._diagnosed[0] != state:
-            self._diagnosed = state, findings.diagnose(log)
-        return self._diagnosed[1]
+        faults = (log.failures, log.crashes, log.backward_faults, log.bad_weights)
+        state = (log.span, len(log.calls), len(log.slots), *(len(some) for some in faults))
+        if self._diagnosis is None or self._diagnosis.state != state:
+            causes = findings.diagnose(log)
+            self._diagnosis = _Diagnosis(state, causes, findings.verdict(log, causes))
+        return self._diagnosis
 
     def _materialize(self, slot: int) -> Tensor:
         with unobserved():

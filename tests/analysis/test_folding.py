@@ -88,6 +88,17 @@ def test_the_order_of_a_blocks_layers_is_part_of_its_structure():
     assert listed(sketch) == "h.0 h.1 h.2"
 
 
+def test_blocks_whose_calls_interleave_as_on_several_threads_still_fold():
+    sketch = Sketch()
+    root = sketch.call("")
+    calls = [sketch.call(f"h.{index}", root) for index in range(7)]
+    for turn in range(2):
+        for index in (3, 0, 6, 5, 1, 2, 4):
+            name = ("ba" if index == 3 else "ab")[turn]
+            sketch.call(f"h.{index}.{name}", calls[index])
+    assert listed(sketch) == "h.0 [h.1 ×1] h.2 h.3 h.4 [h.5 ×1] h.6"
+
+
 def test_values_gradients_and_the_paths_of_operators_are_not():
     sketch, calls = blocks(numbered("h.{}", 5), odd="h.2", mean=3.0)
     sketch.tensor(calls[1], Role.GRAD, "output")

@@ -18,6 +18,7 @@ from playwright.sync_api import Browser, Locator, Page, Playwright
 
 PATIENCE_SECONDS = 120
 
+_REPOSITORY = Path(__file__).parents[2]
 _KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -134,7 +135,7 @@ def _environment(folder: Path) -> dict[str, str]:
     return {
         **os.environ,
         **{name: str(folder / inner) for name, inner in private.items()},
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join([str(_REPOSITORY), str(_REPOSITORY / "nbext")]),
     }
 
 

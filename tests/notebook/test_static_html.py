@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from tests.analysis.sketches import Sketch
 from tracemodel.analysis import captions
 from tracemodel.analysis.excerpt import excerpt
-from tracemodel.analysis.findings import Cause
+from tracemodel.analysis.findings import Cause, verdict
 from tracemodel.analysis.outline import Outline
 from tracemodel.analysis.text import PAGE
 from tracemodel.log.rows import NONE
@@ -14,7 +14,8 @@ def page(sketch, causes=()):
     """Parsed as XML, which also proves that every tag is closed."""
     outline = Outline(sketch.log, causes)
     lines = excerpt(outline, captions.blamed(causes), PAGE)
-    return ElementTree.fromstring(render_html(outline, causes, lines, "token"))
+    heading = captions.heading(sketch.log, causes, verdict(sketch.log, causes))
+    return ElementTree.fromstring(render_html(heading, outline, lines, "token"))
 
 
 def text(element):

@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
+from tracemodel.analysis.columns import Columns
 from tracemodel.analysis.excerpt import Gap, Line
 from tracemodel.analysis.outline import Fold, Row
 from tracemodel.analysis.wording import byte_size, count, non_finite_counts, number, tensor_type
@@ -35,13 +34,21 @@ class Caption(NamedTuple):
     marks: str = ""
 
 
+class Heading(NamedTuple):
+    """What stands above the tree."""
+
+    verdict: str
+    remarks: list[str]
+    totals: str
+
+
 class Captions:
-    def __init__(self, log: Log, failing: int = NONE) -> None:
+    def __init__(self, columns: Columns, failing: int = NONE) -> None:
         """`failing` is marked as a culprit, whether or not a finding blames it."""
-        self._log = log
+        self._log = log = columns.log
         self._failing = failing
         self._several_devices = len({one.device for one in log.signatures} - {""}) > 1
-        self._several_steps = step_count(log) > 1
+        self._several_steps = columns.step_count > 1
 
     def of(self, line: Line) -> Caption:
         entry = line.entry
@@ -101,6 +108,15 @@ def blamed(causes: Sequence[Cause]) -> list[int]:
     return [cause.call for cause in chosen if cause.call != NONE]
 
 
+def heading(log: Log, causes: Sequence[Cause], verdict: str) -> Heading:
+    remarks = [*details(verdict, causes), *notices(log)]
+    return Heading(flagged(verdict, bool(causes)), remarks, totals(log))
+
+
+def flagged(verdict: str, is_troubled: bool) -> str:
+    return ("⚠ " if is_troubled else "") + sentence_of(verdict)
+
+
 def details(verdict: str, causes: Sequence[Cause]) -> list[str]:
     """What the findings say beyond the verdict, a line each."""
     lines = []
@@ -122,20 +138,13 @@ def notices(log: Log) -> list[str]:
 
 def totals(log: Log) -> str:
     """`355 calls · 5 steps · 12 MB kept`."""
-    steps, kept = step_count(log), log.store.memory_bytes + log.store.file_bytes
+    steps, kept = Columns(log).step_count, log.store.memory_bytes + log.store.file_bytes
     parts = (
         count(len(log.calls), "call"),
         count(steps, "step") if steps > 1 else "",
         "closed" if log.store.closed else f"{byte_size(kept)} kept",
     )
     return " · ".join(part for part in parts if part)
-
-
-def step_count(log: Log) -> int:
-    roots = log.children_of(NONE)
-    modules = np.array([site.kind == "module" for site in log.sites], bool)
-    roots = roots[modules[log.calls.column("site")[roots]]]
-    return int(np.count_nonzero(np.bincount(log.calls.column("step")[roots])))
 
 
 def sentence_of(text: str) -> str:

@@ -82,7 +82,7 @@ def _ways_to(outline: Outline, calls: Iterable[int]) -> dict[int, set[int]]:
 
 
 def _plan_within(outline: Outline, ways: dict[int, set[int]], budget: int) -> _Plan:
-    sites = outline.log.calls.column("site")
+    sites = outline.columns.calls["site"]
     opened = {int(sites[call]) for call in ways if call != NONE}
     plan: _Plan = {}
     waiting = deque([NONE])

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tracemodel.analysis import crashes, non_finite
-from tracemodel.analysis.origins import Origin, OriginTracker
+from tracemodel.analysis.origins import Origin, OriginTracker, non_finite_slots
 from tracemodel.analysis.wording import call_name, count
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, BackwardFault, Role
@@ -76,7 +76,7 @@ def fatal_cause(log: Log, causes: list[Cause]) -> Cause | None:
     return next(same, None) or _cause_of(log, failure.origin)
 
 
-def verdict(log: Log, causes: list[Cause]) -> str:
+def verdict(log: Log, causes: Sequence[Cause]) -> str:
     if causes:
         return causes[0].message.partition("\n")[0]
     failure = log.failures.get(NONE)
@@ -92,14 +92,22 @@ def verdict(log: Log, causes: list[Cause]) -> str:
 
 
 def _healthy(log: Log) -> str:
-    calls = count(len(log.calls), "call")
-    values = log.slots.column("value")[log.slots.column("role") <= Role.OUTPUT]
-    counts = np.maximum(log.values.column("nan"), log.values.column("inf"))[values]
-    if (counts == NONE).all():
-        return f"No problem found in {calls}, but there were no tensor values to check."
-    if (counts > 0).any():
+    calls, slots = count(len(log.calls), "call"), range(len(log.slots))
+    if non_finite_slots(log, slots):
         return f"No problem found in {calls}: the non-finite values are masks, or went unused."
+    if not _has_checked_values(log):
+        return f"No problem found in {calls}, but there were no tensor values to check."
     return f"No problem found in {calls}."
+
+
+def _has_checked_values(log: Log) -> bool:
+    """Whether NaN or Inf was counted in any input or output. Mostly the first one settles it."""
+    first = log.slots[0] if len(log.slots) else None
+    if first and first.role <= Role.OUTPUT and log.values[first.value].nan != NONE:
+        return True
+    values = log.slots.column("value")[log.slots.column("role") <= Role.OUTPUT.value]
+    counts = np.maximum(log.values.column("nan"), log.values.column("inf"))
+    return bool((counts[values] != NONE).any())
 
 
 def _events(log: Log) -> Iterator[_Event]:

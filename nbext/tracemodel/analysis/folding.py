@@ -54,24 +54,28 @@ class Folder:
     def fold(self, siblings: Numbers) -> Spans:
         if len(siblings) < _FEWEST_REPEATS:
             return unfolded(len(siblings))
-        hidden = _middles(len(siblings), list(self._runs(siblings))) & ~self._pinned[siblings]
+        hidden = _middles(len(siblings), self._runs(siblings)) & ~self._pinned[siblings]
         # A row that stands for one row saves nothing.
         alone = hidden & ~np.append(hidden[1:], False) & ~np.append(False, hidden[:-1])
         hidden &= ~alone | (self._subtrees.sizes[siblings] > 1)
         starts = np.flatnonzero(~(hidden & np.append(False, hidden[:-1])))
         return Spans(np.append(starts, len(siblings)), hidden[starts])
 
-    def _runs(self, siblings: Numbers) -> Iterator[_Run]:
+    def _runs(self, siblings: Numbers) -> list[_Run]:
         sites = self._subtrees.sites[siblings]
         keys = mix(self._subtrees.structures[siblings], self._families[sites])
         indices = [cells for column in self._indices if np.ptp(cells := column[sites])]
+        # What repeats after a period also repeats after its multiples, which hide less.
+        shortest: dict[tuple[int, int], int] = {}
         for period in range(1, min(LONGEST_PATTERN, len(siblings) // _FEWEST_REPEATS) + 1):
             repeats = keys[period:] == keys[:-period]
             if len(indices) > 1:
                 repeats &= sum(cells[period:] != cells[:-period] for cells in indices) <= 1
-            yield from _long_runs(repeats, period)
+            for stretch in _long_stretches(repeats, period):
+                shortest.setdefault(stretch, period)
             if period == 1 and repeats.all():
-                return
+                break
+        return [_Run(start, stop, period) for (start, stop), period in shortest.items()]
 
     @cached_property
     def _families(self) -> Numbers:
@@ -88,12 +92,11 @@ class Folder:
         ]
 
 
-def _long_runs(repeats: NDArray[np.bool_], period: int) -> Iterator[_Run]:
+def _long_stretches(repeats: NDArray[np.bool_], period: int) -> Iterator[tuple[int, int]]:
     edges = np.flatnonzero(np.diff(repeats, prepend=False, append=False))
     starts, stops = edges[::2], edges[1::2] + period
     long = stops - starts >= _FEWEST_REPEATS * period
-    for start, stop in zip(starts[long].tolist(), stops[long].tolist(), strict=True):
-        yield _Run(start, stop, period)
+    return zip(starts[long].tolist(), stops[long].tolist(), strict=True)
 
 
 def _middles(amount: int, runs: list[_Run]) -> NDArray[np.bool_]:

@@ -16,6 +16,9 @@ from tracemodel.analysis import intent
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role
 
+_FEW_SLOTS = 256
+"""Reading so few one by one is quicker than copying the columns of a log."""
+
 
 class Standing(Enum):
     REAL = auto()
@@ -82,7 +85,8 @@ class OriginTracker:
         """By content, those of the latest such result."""
 
     def advance(self) -> None:
-        for slot in self._new_non_finite_slots():
+        start, self._position = self._position, len(self._log.slots)
+        for slot in non_finite_slots(self._log, range(start, self._position)):
             self._follow(slot)
 
     def faults(self, *, eager: bool = False) -> list[Origin]:
@@ -92,21 +96,6 @@ class OriginTracker:
         }
         return [origin for origin in self._origins if origin.confirmed or origin in unused]
 
-    def _new_non_finite_slots(self) -> list[int]:
-        log, start = self._log, self._position
-        self._position = end = len(log.slots)
-        if end - start < 256:
-            rows = ((slot, log.slots[slot]) for slot in range(start, end))
-            return [
-                s for s, row in rows if row.role <= Role.OUTPUT and is_non_finite(log, row.value)
-            ]
-        values, roles = log.slots.column("value")[start:end], log.slots.column("role")[start:end]
-        non_finite = log.non_finite_values()
-        slots: list[int] = (
-            start + np.flatnonzero(non_finite[values] & (roles <= Role.OUTPUT))
-        ).tolist()
-        return slots
-
     def _follow(self, slot: int) -> None:
         log = self._log
         call, role, _, value, _ = log.slots[slot]
@@ -114,7 +103,7 @@ class OriginTracker:
         is_input, is_operator = role == Role.INPUT, log.sites[row.site].kind == "op"
         # An input comes from the parent's code and an output from the call's own.
         maker, receiver = (row.parent, call) if is_input else (call, row.parent)
-        is_fatal = is_nan_or_positive_inf(log, value)
+        is_fatal = _is_nan_or_positive_inf(log, value)
         origin = self._explain(slot, maker, content, is_fatal)
         taint = _Taint(slot, origin, is_fatal)
         self._anywhere[content] = taint
@@ -256,12 +245,25 @@ class OriginTracker:
         return self._log.values[self._log.slots[slot].value].nan > 0
 
 
+def non_finite_slots(log: Log, slots: range) -> list[int]:
+    """Those of `slots` that are inputs or outputs with NaN or Inf."""
+    if len(slots) < _FEW_SLOTS:
+        rows = ((slot, log.slots[slot]) for slot in slots)
+        return [s for s, row in rows if row.role <= Role.OUTPUT and is_non_finite(log, row.value)]
+    non_finite = log.non_finite_values()
+    if not non_finite.any():
+        return []
+    values, roles = (log.slots.column(name)[slots.start : slots.stop] for name in ("value", "role"))
+    chosen = non_finite[values] & (roles <= Role.OUTPUT.value)
+    return (slots.start + np.flatnonzero(chosen)).tolist()
+
+
 def is_non_finite(log: Log, value: int) -> bool:
     row = log.values[value]
     return row.nan > 0 or row.inf > 0
 
 
-def is_nan_or_positive_inf(log: Log, value: int) -> bool:
+def _is_nan_or_positive_inf(log: Log, value: int) -> bool:
     row = log.values[value]
     return row.nan > 0 or row.inf > max(row.negative_inf, 0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracemodel.analysis.folding import Folder, Spans, unfolded
-from tracemodel.analysis.subtrees import Numbers, Placement, Subtrees, placement_of
+from tracemodel.analysis.subtrees import Numbers, Subtrees
 from tracemodel.analysis.wording import name_within, short_dtype
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, CallFlag, Role
+from tracemodel.log.rows import NONE, CallFlag
 
 if TYPE_CHECKING:
     from tracemodel.analysis.findings import Cause
@@ -24,6 +25,7 @@ Ending: TypeAlias = Literal["raised", "caught", "interrupted"]
 
 _MOST_TYPES = 3
 _DEEPEST_OPEN = 8
+_MOST_REMEMBERED = 256
 _LAST_INDEX = re.compile(r"(.*?)([0-9]+)", re.DOTALL)
 
 
@@ -87,9 +89,6 @@ class Rows:
     def __iter__(self) -> Iterator[Row | Fold]:
         return iter(self[position] for position in range(len(self)))
 
-    def page(self, start: int, stop: int) -> list[Row | Fold]:
-        return [self[position] for position in range(len(self))[start:stop]]
-
     def calls_in(self, start: int, stop: int) -> Numbers:
         """The calls in the rows from `start` up to `stop`."""
         return self.calls[self._spans.bounds[start] : self._spans.bounds[stop]]
@@ -103,32 +102,49 @@ class Rows:
 class Outline:
     """A view of the calls that a log has now. Folding hides calls, and drops none."""
 
-    def __init__(
-        self, log: Log, causes: Sequence[Cause] = (), prune: bool = True, pin: Iterable[int] = ()
-    ) -> None:
-        """Blocks that hold a cause, a failure or a call in `pin` never fold."""
+    def __init__(self, log: Log, causes: Sequence[Cause] = (), prune: bool = True) -> None:
+        """Blocks that hold a cause or a failure never fold."""
         self.log = log
         self.prune = prune
         self._subtrees = Subtrees(log)
+        self.columns = self._subtrees.columns
         self._causes = causes
+        self._folded: dict[tuple[int, int], Spans] = {}
         self._blamed = {cause.call for cause in causes} - {NONE}
         self._holders = self._ancestors(self._blamed)
-        self._pin = list(pin)
         self.culprit = next((cause.call for cause in causes if cause.call != NONE), NONE)
         """The call that the first cause blames, or `NONE`."""
 
     def __len__(self) -> int:
         return len(self._subtrees.parents)
 
+    def pruned(self, prune: bool) -> Outline:
+        """The same outline with or without folds. The two share what they work out."""
+        other = self if prune == self.prune else copy.copy(self)
+        other.prune = prune
+        return other
+
+    def children_of(self, parent: int) -> Numbers:
+        """As in the log, but without the calls that came after this was made."""
+        children = self.log.children_of(parent)
+        if len(children) and children[-1] >= len(self):
+            return children[children < len(self)]
+        return children
+
     def children(self, parent: int) -> Rows:
         """The rows below a call. The children of `NONE` are the roots."""
-        return self.rows(self._children_of(parent))
+        return self.rows(self.children_of(parent))
 
     def rows(self, siblings: Numbers) -> Rows:
-        """The rows of any siblings in order of entry, such as the roots of one step."""
-        if not self.prune:
+        """The rows of a call's children, or the roots of one step."""
+        if not self.prune or not len(siblings):
             return self.listed(siblings)
-        return Rows(self, siblings, self._folder.fold(siblings))
+        key = int(siblings[0]), len(siblings)
+        if key not in self._folded:
+            if len(self._folded) >= _MOST_REMEMBERED:
+                self._folded.clear()
+            self._folded[key] = self._spans(siblings)
+        return Rows(self, siblings, self._folded[key])
 
     def listed(self, calls: Numbers) -> Rows:
         """One row for each call, with nothing folded."""
@@ -143,9 +159,9 @@ class Outline:
             type=site.type,
             kind=site.kind,
             step=entry.step,
-            output=int(self.first_outputs[call]),
+            output=int(self.columns.first_outputs(np.array([call]))[0]),
             weights=self._weights(call, entry.parent),
-            child_count=len(self._children_of(call)),
+            child_count=len(self.children_of(call)),
             culprit=call in self._blamed,
             holds_culprit=call in self._holders,
             non_finite=bool(self.non_finite[call]),
@@ -179,25 +195,27 @@ class Outline:
             return []
         return self._way_to_first_block(max(root, 0))
 
-    @property
-    def first_outputs(self) -> Numbers:
-        """For each call, the value of its first output, or `NONE`."""
-        return self._subtrees.first_outputs
-
     @cached_property
     def non_finite(self) -> NDArray[np.bool_]:
         """For each call, whether it returned NaN or Inf. A healthy run's -Inf is only a mask."""
-        values, known = self.log.values, len(self.log.values)
-        nan, inf, negative = (values.column(n)[:known] for n in ("nan", "inf", "negative_inf"))
-        overflowed = any(cause.kind == "nonfinite" for cause in self._causes)
-        allowed = 0 if overflowed else np.maximum(negative, 0)
-        return self._subtrees.with_output_among((nan > 0) | (inf > allowed))
+        values, slots, outputs = self.columns.values, self.columns.slots, self.columns.outputs
+        is_bad = values["inf"] > 0
+        if is_bad.any() and not any(cause.kind == "nonfinite" for cause in self._causes):
+            is_bad &= values["inf"] > values["negative_inf"]
+        is_bad |= values["nan"] > 0
+        marked = np.zeros(len(self), bool)
+        if is_bad.any():
+            marked[slots["call"][outputs[is_bad[slots["value"][outputs]]]]] = True
+        return marked
+
+    def _spans(self, siblings: Numbers) -> Spans:
+        return self._folder.fold(siblings)
 
     def _way_to_first_block(self, call: int) -> list[int]:
         """Into the largest child each time, until there is a numbered one with children."""
         way, sizes = [call], self._subtrees.sizes
         while len(way) < _DEEPEST_OPEN:
-            children = self._children_of(way[-1])
+            children = self.children_of(way[-1])
             parents = children[sizes[children] > 1]
             if not len(parents):
                 break
@@ -210,27 +228,14 @@ class Outline:
     def _is_numbered(self, call: int) -> bool:
         return self.log.site_of(call).path[-1:].isdigit()
 
-    def _children_of(self, parent: int) -> Numbers:
-        children = self.log.children_of(parent)
-        if len(children) and children[-1] >= len(self):
-            return children[children < len(self)]
-        return children
-
     def _weights(self, call: int, parent: int) -> str:
         usual = self._subtrees.usual_placement(call)
         if usual is None:
             return ""
-        placements = list(dict.fromkeys([usual, *self._own_placements(call)]))
+        placements = list(dict.fromkeys([usual, *self._subtrees.own_placements(call)]))
         if parent != NONE and placements == [self._subtrees.usual_placement(parent)]:
             return ""
         return " + ".join(f"{one.device} {short_dtype(one.dtype)}" for one in placements)
-
-    def _own_placements(self, call: int) -> Iterator[Placement]:
-        for slot in self.log.slots_of(call, Role.PARAMETER, Role.BUFFER):
-            entry = self.log.slots[slot]
-            signature = self.log.signature_of(entry.value)
-            if placement := placement_of(signature, buffer=entry.role == Role.BUFFER):
-                yield placement
 
     def _range_label(self, first: int, last: int) -> str:
         parent = self.log.calls[first].parent
@@ -257,7 +262,7 @@ class Outline:
 
     @cached_property
     def _folder(self) -> Folder:
-        notable = {*self._blamed, *self._endings, *self._pin}
+        notable = {*self._blamed, *self._endings}
         pinned = np.zeros(len(self), bool)
         pinned[[call for call in notable | self._ancestors(notable) if call < len(self)]] = True
         return Folder(self.log, self._subtrees, pinned)

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tracemodel.analysis.columns import Columns
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role, Signature, Site
 
 Numbers: TypeAlias = NDArray[Any]
+
+_SLOTS_AT_ONCE = 1 << 15
+"""Few enough that the temporaries stay in the processor's cache."""
 
 
 class Placement(NamedTuple):
@@ -27,22 +31,26 @@ class Subtrees:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        # Slots are counted first, so that a log that still grows has all of their calls.
-        self._slot_count = len(log.slots)
-        self.parents = log.calls.column("parent")
-        self.sites = log.calls.column("site")[: len(self.parents)]
+        self.columns = Columns(log)
+        self.parents = self.columns.calls["parent"]
+        self.sites = self.columns.calls["site"]
 
     @cached_property
     def structures(self) -> NDArray[np.uint64]:
         """Equal for calls that ran the same layers on the same shapes, dtypes and devices."""
         sites = self._log.sites
-        opaque = self._log.calls.column("flags")[: len(self.sites)] & int(CallFlag.OPAQUE)
-        types = number_each((site.kind, site.type, site.qualified_name) for site in sites)
-        hashes = mix(types[self.sites], opaque) + self._tensor_hashes()
-        names = number_each(_own_name(site) for site in sites)[self.sites]
-        places = mix(names, self._sibling_positions())
-        for level in self._levels:
-            np.add.at(hashes, self.parents[level], mix(hashes[level], places[level]))
+        types = _hash_each(((one.kind, one.type, one.qualified_name) for one in sites), salt=1)
+        names = _hash_each(map(_own_name, sites), salt=2)
+        hashes = types.take(self.sites)
+        hashes += self.columns.calls["flags"] & CallFlag.OPAQUE.value
+        self._add_tensors(hashes)
+        for calls, parents in self._levels:
+            placed = hashes[calls]
+            _scramble(placed)
+            placed += names.take(self.sites[calls])
+            placed += _sibling_positions(parents)
+            _scramble(placed)
+            np.add.at(hashes, parents, placed)
         return hashes
 
     @cached_property
@@ -50,95 +58,72 @@ class Subtrees:
         """How many calls each subtree has, counting its root."""
         return self._summed(np.ones(len(self.sites), np.int32))
 
-    @cached_property
-    def first_outputs(self) -> Numbers:
-        """The value of each call's first output, or `NONE`."""
-        calls, values = self._outputs
-        owners, first = np.unique(calls, return_index=True)
-        outputs = np.full(len(self.sites), NONE, np.int32)
-        outputs[owners] = values[first]
-        return outputs
-
-    def with_output_among(self, chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Which calls returned one of the values that `chosen` marks."""
-        calls, values = self._outputs
-        marked = np.zeros(len(self.sites), bool)
-        marked[calls[chosen[values]]] = True
-        return marked
-
     def usual_placement(self, call: int) -> Placement | None:
         """That of most weights in the call's subtree."""
-        placements, usual = self._usual_placements
-        return None if usual[call] == NONE else placements[int(usual[call])]
+        amounts = {one: totals[call] for one, (_, totals) in self._weights.items() if totals[call]}
+        return max(amounts, key=amounts.__getitem__, default=None)
+
+    def own_placements(self, call: int) -> list[Placement]:
+        return [placement for placement, (owns, _) in self._weights.items() if owns[call]]
 
     @cached_property
-    def _usual_placements(self) -> tuple[list[Placement], Numbers]:
-        roles = self._slot_column("role")
-        weights = np.flatnonzero((roles == Role.PARAMETER) | (roles == Role.BUFFER))
-        calls, signatures = self._slot_column("call")[weights], self._signatures[weights]
-        known = list(self._log.signatures)
-        cases, case_of = _distinct(signatures * 2 + (roles[weights] == Role.BUFFER))
-        found = [placement_of(known[case // 2], buffer=bool(case % 2)) for case in cases]
-        placements = list(dict.fromkeys(one for one in found if one is not None))
-        usual = np.full(len(self.sites), NONE, np.int32)
-        most = np.zeros(len(self.sites), np.int64)
-        for number, placement in enumerate(placements):
-            chosen = np.array([one == placement for one in found])[case_of]
-            totals = self._summed(np.bincount(calls[chosen], minlength=len(self.sites)))
-            usual[totals > most] = number
-            most = np.maximum(most, totals)
-        return placements, usual
+    def _weights(self) -> dict[Placement, tuple[Numbers, Numbers]]:
+        """For each placement: which calls own a weight with it, and how many each subtree has."""
+        slots, signatures = self.columns.slots, list(self._log.signatures)
+        owners: dict[Placement, list[Numbers]] = {}
+        for role in (Role.PARAMETER, Role.BUFFER):
+            weights = np.flatnonzero(slots["role"] == role.value)
+            used = self.columns.values["signature"].take(slots["value"][weights])
+            placements = [_placement_of(signature, role) for signature in signatures]
+            present = np.flatnonzero(np.bincount(used)).tolist()
+            for placement in filter(None, dict.fromkeys(placements[one] for one in present)):
+                has_it = np.array([one == placement for one in placements]).take(used)
+                owners.setdefault(placement, []).append(slots["call"][weights[has_it]])
+        amounts = (
+            (placement, np.bincount(np.concatenate(calls), minlength=len(self.sites)))
+            for placement, calls in owners.items()
+        )
+        return {placement: (own > 0, self._summed(own)) for placement, own in amounts}
 
     def _summed(self, amounts: Numbers) -> Numbers:
-        for level in self._levels:
-            np.add.at(amounts, self.parents[level], amounts[level])
+        for calls, parents in self._levels:
+            np.add.at(amounts, parents, amounts[calls])
         return amounts
 
     @cached_property
-    def _levels(self) -> list[Numbers]:
-        """The calls that have a parent, grouped by depth, deepest first."""
-        above = self.parents.copy()
+    def _levels(self) -> list[tuple[Numbers, Numbers]]:
+        """For each depth below the roots, deepest first: its calls, and their parents."""
+        # The added cell is the one that `NONE` picks.
+        above = np.append(self.parents, NONE)
         depths = (above != NONE).astype(np.int32)
         # Each round doubles the distance to `above`, so a deep recursion takes few rounds.
-        while len(unfinished := np.flatnonzero(above != NONE)):
-            depths[unfinished] += depths[above[unfinished]]
-            above[unfinished] = above[above[unfinished]]
-        order = np.argsort(depths, kind="stable")
-        return np.split(order, np.cumsum(np.bincount(depths))[:-1])[:0:-1]
+        while above.max() != NONE:
+            depths += depths[above]
+            above = above[above]
+        # NumPy sorts small integers in linear time.
+        order = np.argsort(depths[:-1].astype(np.min_scalar_type(depths.max())), kind="stable")
+        levels = np.split(order, np.cumsum(np.bincount(depths[:-1]))[:-1])[:0:-1]
+        return [(calls, self.parents[calls].astype(np.intp)) for calls in levels]
 
-    def _sibling_positions(self) -> Numbers:
-        order = np.argsort(self.parents, kind="stable")
-        sizes = np.bincount(self.parents - NONE)
-        positions = np.empty(len(order), np.int64)
-        positions[order] = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        return positions
-
-    def _tensor_hashes(self) -> NDArray[np.uint64]:
-        roles = self._slot_column("role")
-        names = self._slot_column("name").astype(np.int64) * len(Role) + roles
-        tensors = mix(names, self._signatures)
-        tensors[roles == Role.GRAD] = 0
-        hashes = np.zeros(len(self.sites), np.uint64)
-        np.add.at(hashes, self._slot_column("call"), tensors)
-        return hashes
-
-    @cached_property
-    def _signatures(self) -> Numbers:
-        signatures: Numbers = self._log.values.column("signature")[self._slot_column("value")]
-        return signatures
-
-    @cached_property
-    def _outputs(self) -> tuple[Numbers, Numbers]:
-        slots = np.flatnonzero(self._slot_column("role") == Role.OUTPUT)
-        return self._slot_column("call")[slots], self._slot_column("value")[slots]
-
-    def _slot_column(self, name: str) -> Numbers:
-        return self._log.slots.column(name)[: self._slot_count]
+    def _add_tensors(self, hashes: NDArray[np.uint64]) -> None:
+        slots, log = self.columns.slots, self._log
+        names = _hash_each(range(len(log.names)), salt=3)
+        roles = _hash_each(Role, salt=4)
+        roles[Role.GRAD] = 0
+        values = _hash_each(range(len(log.signatures)), salt=5).take(
+            self.columns.values["signature"]
+        )
+        for start in range(0, slots.length, _SLOTS_AT_ONCE):
+            part = slice(start, start + _SLOTS_AT_ONCE)
+            tensors = names.take(slots["name"][part])
+            tensors *= roles.take(slots["role"][part])
+            tensors *= values.take(slots["value"][part])
+            np.add.at(hashes, slots["call"][part], tensors)
 
 
-def placement_of(signature: Signature, *, buffer: bool) -> Placement | None:
+def _placement_of(signature: Signature, role: Role) -> Placement | None:
     """`None` for what says nothing of a model's precision, such as a buffer that counts batches."""
-    if not signature.dtype or (buffer and "float" not in signature.dtype):
+    if not signature.dtype or (role is Role.BUFFER and "float" not in signature.dtype):
         return None
     return Placement(signature.device, signature.dtype)
 
@@ -163,10 +148,20 @@ def _scramble(cells: NDArray[np.uint64]) -> None:
     cells ^= cells >> np.uint64(29)
 
 
-def _distinct(cells: Numbers) -> tuple[list[int], Numbers]:
-    """As `np.unique` with `return_inverse`, but without sorting millions of small numbers."""
-    present = np.bincount(cells) > 0
-    return np.flatnonzero(present).tolist(), (np.cumsum(present) - 1)[cells]
+def _hash_each(items: Iterable[Hashable], salt: int) -> NDArray[np.uint64]:
+    """Odd, so that a product of them loses no bits."""
+    return mix(number_each(items), np.array([salt])) | np.uint64(1)
+
+
+def _sibling_positions(parents: Numbers) -> NDArray[np.uint64]:
+    """For each cell, how many before it are equal to it."""
+    # Only calls on several threads are out of order.
+    if (parents[1:] < parents[:-1]).any():
+        order = np.argsort(parents, kind="stable")
+        return _sibling_positions(parents[order])[np.argsort(order)]
+    positions = np.arange(len(parents), dtype=np.uint64)
+    positions[1:] -= np.maximum.accumulate(positions[1:] * (parents[1:] != parents[:-1]))
+    return positions
 
 
 def _own_name(site: Site) -> str:

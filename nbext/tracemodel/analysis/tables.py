@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from tracemodel.analysis.columns import COUNTS, STATISTICS, Column, Columns
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, SOME, Role
 
-Rows: TypeAlias = NDArray[Any]
-Columns: TypeAlias = dict[str, Any]
 
-STATISTICS = ("mean", "std", "min", "max", "norm")
-COUNTS = ("zeros", "nan", "inf")
-
-
-def tensor_table(log: Log, slots: Sequence[int] | Rows | None = None) -> pd.DataFrame:
+def tensor_table(log: Log, slots: Sequence[int] | Column | None = None) -> pd.DataFrame:
     """One row for each of `slots`; by default for every slot, grouped by call."""
     owners = log.slots.column("call")
     rows = np.argsort(owners, kind="stable") if slots is None else np.asarray(slots, np.int64)
@@ -34,8 +28,8 @@ def tensor_table(log: Log, slots: Sequence[int] | Rows | None = None) -> pd.Data
 
 def call_table(log: Log) -> pd.DataFrame:
     """One row for each call, with the summary of its first output."""
-    values = first_output_values(log)
-    calls = np.arange(len(values))
+    calls = np.arange(len(log.calls))
+    values = Columns(log).first_outputs(calls)
     failures = {call: failure for call, failure in log.failures.items() if call != NONE}
     errors = np.full(len(calls), NONE)
     errors[list(failures)] = np.arange(len(failures))
@@ -48,16 +42,7 @@ def call_table(log: Log) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False)
 
 
-def first_output_values(log: Log) -> Rows:
-    """For each call, the value of its first output, or `NONE`."""
-    outputs = np.flatnonzero(log.slots.column("role") == Role.OUTPUT)
-    calls, first = np.unique(log.slots.column("call")[outputs], return_index=True)
-    values = np.full(len(log.calls), NONE, np.int32)
-    values[calls] = log.slots.column("value")[outputs[first]]
-    return values
-
-
-def _call_columns(log: Log, calls: Rows) -> Columns:
+def _call_columns(log: Log, calls: Column) -> dict[str, Any]:
     sites = log.calls.column("site")[calls]
     return {
         "call": calls.astype(np.int64),
@@ -71,7 +56,7 @@ def _call_columns(log: Log, calls: Rows) -> Columns:
     }
 
 
-def _value_columns(log: Log, values: Rows) -> Columns:
+def _value_columns(log: Log, values: Column) -> dict[str, Any]:
     known = list(log.signatures)
     signatures = _pick(log.values.column("signature"), values, NONE)
     shapes = np.fromiter((signature.shape for signature in known), object, len(known))
@@ -89,17 +74,17 @@ def _value_columns(log: Log, values: Rows) -> Columns:
     }
 
 
-def _pick(column: Rows, rows: Rows, missing: object) -> Rows:
+def _pick(column: Column, rows: Column, missing: object) -> Column:
     # `NONE` is -1, so it picks the cell that is appended here.
-    picked: Rows = np.append(column, np.array([missing], column.dtype))[rows]
+    picked: Column = np.append(column, np.array([missing], column.dtype))[rows]
     return picked
 
 
-def _counts(cells: Rows) -> pd.arrays.IntegerArray:
+def _counts(cells: Column) -> pd.arrays.IntegerArray:
     return pd.arrays.IntegerArray(cells.astype(np.int64), (cells == NONE) | (cells == SOME))
 
 
-def _categories(labels: Sequence[str | None], rows: Rows) -> pd.Categorical[Any]:
+def _categories(labels: Sequence[str | None], rows: Column) -> pd.Categorical[Any]:
     used = np.flatnonzero(np.bincount(rows[rows != NONE], minlength=len(labels)))
     categories = sorted({label for row in used.tolist() if (label := labels[row]) is not None})
     numbers: dict[str | None, int] = {label: code for code, label in enumerate(categories)}

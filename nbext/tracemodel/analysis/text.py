@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from tracemodel.analysis import captions, findings
-from tracemodel.analysis.captions import Caption, Captions
+from tracemodel.analysis.captions import Caption, Captions, Heading
 from tracemodel.analysis.excerpt import Line, excerpt, surroundings
 from tracemodel.analysis.outline import Outline
 from tracemodel.log.errors import OptionError
@@ -24,30 +24,23 @@ def render_tree(
     """The verdict and the tree, down to `depth` below the roots. Unpruned, it has every call."""
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise OptionError(f"depth must be None or a whole number from 0 up, not {depth!r}.")
-    budget = PAGE if prune else None
-    lines = excerpt(Outline(log, causes, prune), captions.blamed(causes), budget, depth)
-    return render_lines(log, causes, lines)
+    outline = Outline(log, causes, prune)
+    lines = excerpt(outline, captions.blamed(causes), PAGE if prune else None, depth)
+    return render_text(captions.heading(log, causes, findings.verdict(log, causes)), outline, lines)
 
 
-def render_lines(log: Log, causes: Sequence[findings.Cause], lines: Iterable[Line]) -> str:
-    """The verdict and these lines of the tree."""
-    verdict = findings.verdict(log, list(causes))
-    heading = [
-        ("⚠ " if causes else "") + captions.sentence_of(verdict),
-        *captions.details(verdict, causes),
-        *captions.notices(log),
-    ]
-    if not len(log.calls):
-        return "\n".join(heading)
-    return "\n".join([*heading, captions.totals(log), "", *_table(lines, Captions(log))])
+def render_text(heading: Heading, outline: Outline, lines: Iterable[Line]) -> str:
+    """The heading and these lines of the tree."""
+    tree = [heading.totals, "", *_table(lines, Captions(outline.columns))] if len(outline) else []
+    return "\n".join([heading.verdict, *heading.remarks, *tree])
 
 
 def render_around(log: Log, call: int) -> str:
     """The few lines of the tree that lead to a failing call and surround it."""
     if call == NONE:
         return ""
-    lines = surroundings(Outline(log, prune=False), call)
-    return "\n".join(_table(lines, Captions(log, failing=call)))
+    outline = Outline(log, prune=False)
+    return "\n".join(_table(surroundings(outline, call), Captions(outline.columns, failing=call)))
 
 
 def _table(lines: Iterable[Line], words: Captions) -> Iterator[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from tracemodel.analysis.columns import Column, Columns
 from tracemodel.analysis.wording import call_name, non_finite_counts
 from tracemodel.log.log import Log
-from tracemodel.log.rows import Role
+from tracemodel.log.rows import NONE, Role
 from tracemodel.notebook.channel import Json
-from tracemodel.notebook.columns import Column, Columns
 from tracemodel.notebook.tensor_rows import json_number
 
 _MOST_POINTS = 160
@@ -21,9 +21,10 @@ def magnitudes(columns: Columns, step: int | None, non_finite: Column) -> list[J
 
     `non_finite` marks calls. Integers and masks are left out, as they would flatten the rest.
     """
-    slots = columns.first_outputs
+    slots = columns.first_output_slots
     if step is not None:
-        slots = slots[columns.steps_of(slots) == step]
+        slots = slots[columns.calls["step"] == step]
+    slots = np.sort(slots[slots != NONE])
     values = columns.slots["value"][slots]
     floating = np.array(["int" not in one.dtype for one in columns.log.signatures], bool)
     drawn = floating[columns.values["signature"][values]]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.reporting import report
 from tracemodel.analysis.comparison.rows import METRICS, Basis, State
 from tracemodel.analysis.comparison.side import Side
@@ -15,7 +16,6 @@ from tracemodel.log.forms import shorten
 from tracemodel.log.rows import NONE, Role
 from tracemodel.notebook import charts
 from tracemodel.notebook.channel import PAGE_ROWS, Handler, Json, Question, with_answers
-from tracemodel.notebook.columns import Column, Columns
 from tracemodel.notebook.differences import Differences
 from tracemodel.notebook.navigator import Navigator, pages_in_sight
 from tracemodel.notebook.paired_outline import PairedOutline
@@ -36,8 +36,7 @@ class ComparisonService:
         self._outcome = outcome = comparison._outcome
         self._first = comparison._conclusion.first
         self._outline = PairedOutline(outcome, self._first)
-        columns = Columns(outcome.reference.log)
-        self._navigator = Navigator(self._outline, columns, self._outline.describe)
+        self._navigator = Navigator(self._outline, self._outline.describe)
         self._differences = Differences(outcome)
 
     def handlers(self, scope: Json) -> dict[str, Handler]:

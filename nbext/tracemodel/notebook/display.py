@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.getipython import get_ipython
 from IPython.display import publish_display_data
 
-from tracemodel._ranks import RankedTrace
 from tracemodel.analysis import captions, text
 from tracemodel.analysis.excerpt import excerpt
 from tracemodel.analysis.outline import Outline
 from tracemodel.capture.threads import unobserved
-from tracemodel.notebook.static_html import render_html, render_ranks
+from tracemodel.notebook.headings import heading_of
+from tracemodel.notebook.static_html import render_html
 
 if TYPE_CHECKING:
     from tracemodel._comparison import Comparison
@@ -33,13 +33,15 @@ def show(trace: Trace, prune: bool = True) -> None:
         if kernel is None:
             print(trace.tree(prune=prune))
             return
-        token = ""
+        token, outline = "", None
         if len(trace.calls) and _reaches_browser(kernel):
             with _reporting("the widget"):
                 from tracemodel.notebook.widget import widget_for
 
-                token = _show_widget(widget_for(trace, prune), repr(trace))
-        _show_static(trace, prune, token)
+                widget = widget_for(trace, prune)
+                token, outline = _show_widget(widget, repr(trace)), widget._outline()
+        outline = outline or Outline(trace._log, trace._causes())
+        _show_static(trace, outline.pruned(prune), token)
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -80,17 +82,12 @@ def _show_widget(widget: ServedWidget, caption: str) -> str:
     return str(widget.token)
 
 
-def _show_static(trace: Trace, prune: bool, token: str) -> None:
+def _show_static(trace: Trace, outline: Outline, token: str) -> None:
     """A separate output, as a notebook opened without its kernel shows nothing of a widget's."""
-    log, causes = trace._log, trace._causes()
-    outline = Outline(log, causes, prune)
-    budget = text.PAGE if prune else _UNPRUNED_PAGE
-    lines = list(excerpt(outline, captions.blamed(causes), budget))
-    if isinstance(trace, RankedTrace):
-        html, plain = render_ranks(trace, outline, lines, token), trace.tree(prune)
-    else:
-        html = render_html(outline, causes, lines, token)
-        plain = text.render_lines(log, causes, lines)
+    heading, budget = heading_of(trace), text.PAGE if outline.prune else _UNPRUNED_PAGE
+    lines = list(excerpt(outline, captions.blamed(trace._causes()), budget))
+    html = render_html(heading, outline, lines, token)
+    plain = text.render_text(heading, outline, lines)
     publish_display_data({"text/html": html, "text/plain": plain})
 
 

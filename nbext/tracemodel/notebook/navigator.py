@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import asdict
 
 from tracemodel.analysis.outline import Outline
 from tracemodel.notebook.channel import PAGE_ROWS, Handler, Json, Question
-from tracemodel.notebook.columns import Columns
 from tracemodel.notebook.tree import Line, Tree, View
 
 
 class Navigator:
-    def __init__(
-        self, outline: Outline, columns: Columns, describe: Callable[[Line, bool], Json]
-    ) -> None:
+    def __init__(self, outline: Outline, describe: Callable[[Line, bool], Json]) -> None:
         """`describe` is given a line, and whether it stands in a flat list of matches."""
-        # A copy shares what the outline has worked out about the calls.
-        unpruned = copy.copy(outline)
-        unpruned.prune = False
         self.outline = outline
-        self._trees = {True: Tree(outline, columns), False: Tree(unpruned, columns)}
-        self._steps = columns.steps
+        self._trees = {prune: Tree(outline.pruned(prune)) for prune in (True, False)}
+        self._steps = outline.columns.steps
         self._describe = describe
 
     def handlers(self) -> dict[str, Handler]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.comparison.reporting.explaining import Explanation
 from tracemodel.analysis.comparison.rows import Basis, State, Status
 from tracemodel.analysis.folding import Spans
-from tracemodel.analysis.outline import Fold, Outline, Rows
+from tracemodel.analysis.outline import Fold, Outline
 from tracemodel.analysis.wording import call_name, name_within
 from tracemodel.log.rows import NONE, Role
 from tracemodel.notebook.channel import Json
-from tracemodel.notebook.columns import Column
 from tracemodel.notebook.tensor_rows import json_number
 from tracemodel.notebook.tree import Line
 
@@ -38,12 +38,6 @@ class PairedOutline(Outline):
         self._is_quiet = reference.subtree_sums(is_notable.astype(np.int64)) == 0
         self._is_quiet &= statuses == Status.AGREES
         self._is_estimated = np.isin(self.pairs, _pairs_judged_by_summary(outcome.rows))
-
-    def rows(self, siblings: Column) -> Rows:
-        # Where all agree, one fold would only hide what the user has just opened.
-        if not self.prune or self._is_quiet[siblings].all():
-            return super().rows(siblings)
-        return Rows(self, siblings, _runs(self._is_quiet[siblings]))
 
     def status_of(self, call: int) -> str:
         pair = self.pairs[call]
@@ -76,6 +70,11 @@ class PairedOutline(Outline):
             "partner": self._other_name(row.call),
             "expandable": row.child_count > 0 and not is_flat,
         }
+
+    def _spans(self, siblings: Column) -> Spans:
+        is_quiet = self._is_quiet[siblings]
+        # Where all agree, one fold would only hide what the user has just opened.
+        return super()._spans(siblings) if is_quiet.all() else _runs(is_quiet)
 
     def _witness_of(self, first: int) -> int:
         """The blame can fall on the code of a wrapper that only the reference has."""

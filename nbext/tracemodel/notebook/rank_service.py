@@ -12,10 +12,38 @@ from tracemodel.log.rows import NONE
 from tracemodel.notebook import save_requests, variables
 from tracemodel.notebook.channel import PAGE_ROWS, Handler, Json
 from tracemodel.notebook.downloads import Downloads
+from tracemodel.notebook.headings import rank_notices
 from tracemodel.notebook.service import TraceService
-from tracemodel.notebook.static_html import rank_notices
 from tracemodel.notebook.tensor_rows import tensor_row
 from tracemodel.notebook.tree_rows import LONGEST_TEXT
+
+
+class RankScopes:
+    """Only the latest rank's service stays, since it may hold a tensor."""
+
+    def __init__(self, run: RankedTrace, downloads: Downloads) -> None:
+        self._run = run
+        self._downloads = downloads
+        self._latest: RankService | None = None
+
+    def opening(self) -> RankService:
+        return self._service(self._run._opening_rank())
+
+    def first_screen(self, prune: bool) -> Json:
+        return self.opening().first_screen(prune)
+
+    def handlers(self, scope: Json) -> dict[str, Handler]:
+        service = self._service(scope["rank"]) if "rank" in scope else self.opening()
+        return {**service.handlers(), "rank": self._go_to}
+
+    def _go_to(self, rank: int, origin: int, view: Json, selected: int | None) -> Json:
+        return self._service(rank).screen_like(view, selected, origin)
+
+    def _service(self, rank: int) -> RankService:
+        latest = self._latest
+        if latest is None or latest.rank != rank:
+            latest = self._latest = RankService(self._run, rank, self._downloads)
+        return latest
 
 
 class RankService(TraceService):

@@ -1,4 +1,4 @@
-"""Routes a request to the trace that it is about: the widget's own, a zoomed call's or a rank's."""
+"""Routes a request to the trace that it is about: the widget's own, or a zoomed call's."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING
 
 from tracemodel.notebook.channel import Handler, Json, RequestError
 from tracemodel.notebook.downloads import Downloads
-from tracemodel.notebook.rank_service import RankService
 from tracemodel.notebook.service import TraceService
 
 if TYPE_CHECKING:
-    from tracemodel._ranks import RankedTrace
     from tracemodel._trace import Trace
 
 _MOST_ZOOMS = 2
@@ -47,6 +45,9 @@ class Scopes:
         self._zooms = zooms
         self._own = TraceService(trace, downloads)
 
+    def opening(self) -> TraceService:
+        return self._own
+
     def first_screen(self, prune: bool) -> Json:
         return self._own.first_screen(prune)
 
@@ -58,28 +59,3 @@ class Scopes:
     def _zoom(self, call: int) -> Json:
         zoomed = self._trace.calls[call].zoom()
         return self._zooms.add(TraceService(zoomed, self._downloads, variable="zoomed"))
-
-
-class RankScopes:
-    """Only the latest rank's service stays, since it may hold a tensor."""
-
-    def __init__(self, run: RankedTrace, downloads: Downloads) -> None:
-        self._run = run
-        self._downloads = downloads
-        self._latest: RankService | None = None
-
-    def first_screen(self, prune: bool) -> Json:
-        return self._service(self._run._opening_rank()).first_screen(prune)
-
-    def handlers(self, scope: Json) -> dict[str, Handler]:
-        rank = scope["rank"] if "rank" in scope else self._run._opening_rank()
-        return {**self._service(rank).handlers(), "rank": self._go_to}
-
-    def _go_to(self, rank: int, origin: int, view: Json, selected: int | None) -> Json:
-        return self._service(rank).screen_like(view, selected, origin)
-
-    def _service(self, rank: int) -> RankService:
-        latest = self._latest
-        if latest is None or latest.rank != rank:
-            latest = self._latest = RankService(self._run, rank, self._downloads)
-        return latest

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tracemodel.analysis import captions
@@ -19,7 +19,6 @@ from tracemodel.notebook.channel import (
     RequestError,
     with_answers,
 )
-from tracemodel.notebook.columns import Columns
 from tracemodel.notebook.downloads import Downloads, csv_pieces
 from tracemodel.notebook.navigator import Navigator, pages_in_sight
 from tracemodel.notebook.tensor_requests import TensorRequests
@@ -46,7 +45,7 @@ class TraceService:
         self._downloads = downloads
         self._tensors = TensorRequests(trace, downloads)
         self._variable = variable
-        self._columns = Columns(self._log)
+        self._read_log()
 
     def handlers(self) -> dict[str, Handler]:
         self._refresh()
@@ -97,8 +96,7 @@ class TraceService:
         return {**reply, "code": within and self._call_code(row.call, is_sharded) + within}
 
     def magnitudes(self, step: int | None) -> Json:
-        non_finite = self._navigator.outline.non_finite
-        return {"points": charts.magnitudes(self._columns, step, non_finite)}
+        return {"points": charts.magnitudes(self._columns, step, self.outline.non_finite)}
 
     def gradients(self, step: int | None) -> Json:
         """By depth within `step`, or across the steps."""
@@ -113,15 +111,14 @@ class TraceService:
     def csv(self, listing: Json) -> Json:
         return self._downloads.start("trace.csv", csv_pieces(self._frame(listing)))
 
-    @cached_property
-    def _navigator(self) -> Navigator:
-        outline = Outline(self._log, self._trace._causes())
-        return Navigator(outline, self._columns, partial(line_json, outline, self._columns))
+    def _read_log(self) -> None:
+        self.outline = Outline(self._log, self._trace._causes())
+        self._columns = self.outline.columns
+        self._navigator = Navigator(self.outline, partial(line_json, self.outline))
 
     def _refresh(self) -> None:
         if self._columns.is_stale():
-            self._columns = Columns(self._log)
-            vars(self).pop("_navigator", None)
+            self._read_log()
 
     def _screen_at(self, place: Json) -> Json:
         screen = {**self._heading(), "place": place}
@@ -138,7 +135,7 @@ class TraceService:
 
     def _blamed(self) -> int | None:
         ending = self._log.failures.get(NONE)
-        blamed = (self._navigator.outline.culprit, NONE if ending is None else ending.origin)
+        blamed = (self.outline.culprit, NONE if ending is None else ending.origin)
         return next((call for call in blamed if call != NONE), None)
 
     def _first_questions(self, place: Json) -> list[Question]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tracemodel.analysis.captions import Caption, sentence_of
+from tracemodel.analysis.captions import Caption, flagged, sentence_of
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.comparison.reporting import report
 from tracemodel.analysis.wording import number
 from tracemodel.notebook.channel import Json
-from tracemodel.notebook.columns import Columns
 from tracemodel.notebook.navigator import Navigator, pages_in_sight
 from tracemodel.notebook.paired_outline import PairedOutline
 from tracemodel.notebook.static_html import line_content, page
@@ -23,12 +22,12 @@ def render_comparison(outcome: Outcome, conclusion: report.Conclusion, token: st
     remarks = map(sentence_of, [*details, *report.notes(outcome)])
     lines = _lines(PairedOutline(outcome, first))
     body = ['<div class="tm-static-tree">', *lines, "</div>"]
-    return page(f"{'⚠ ' if first else ''}{conclusion.verdict}", remarks, body, token)
+    return page(flagged(conclusion.verdict, first is not None), remarks, body, token)
 
 
 def _lines(outline: PairedOutline) -> Iterator[str]:
     """The rows that the widget opens on."""
-    navigator = Navigator(outline, Columns(outline.log), outline.describe)
+    navigator = Navigator(outline, outline.describe)
     place = navigator.opening(outline.witness, prune=True)
     if place["selected"] is None:
         return

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from html import escape
-from typing import TYPE_CHECKING
 
-from tracemodel.analysis import captions, findings
-from tracemodel.analysis.captions import Caption, Captions
+from tracemodel.analysis.captions import Caption, Captions, Heading
 from tracemodel.analysis.excerpt import Line
 from tracemodel.analysis.outline import Outline, Row
 from tracemodel.log.rows import NONE
-
-if TYPE_CHECKING:
-    from tracemodel._ranks import RankedTrace
 
 # Colours are inherited or see-through, so that they suit every theme. Where an untrusted notebook
 # drops the style, the spaces between the spans keep the text readable.
@@ -31,56 +26,29 @@ _STYLE = (
     ".tracemodel-static .tm-static-cause{background:#f443;font-weight:bold}"
     "</style>"
 )
-_MOST_NOTICES = 20
 _CLOSE_LEVEL = "</div></details>"
 _DEEPEST_NESTING = 60
 """Browsers and sanitizers give up on deeper markup, so lines below this are listed flat."""
 
 
-def render_html(
-    outline: Outline, causes: Sequence[findings.Cause], lines: Iterable[Line], token: str = ""
-) -> str:
-    log = outline.log
-    verdict = findings.verdict(log, list(causes))
-    remarks = [*captions.details(verdict, causes), *captions.notices(log)]
-    body = _body(captions.totals(log), outline, lines)
-    return page(f"{'⚠ ' if causes else ''}{verdict}", remarks, body, token)
-
-
-def render_ranks(run: RankedTrace, outline: Outline, lines: Iterable[Line], token: str) -> str:
-    """What is said of the whole run, above the tree of one rank."""
-    blame, log = run._logs.blame(), outline.log
-    causes = [blame.cause(culprit, culprit.ranks[0]) for culprit in blame.culprits]
-    remarks = [*captions.details(run.verdict, causes), *rank_notices(run)]
-    totals = f"Rank {log.rank} of {run._logs.world_size:,}: {captions.totals(log)}"
-    body = _body(totals, outline, lines)
-    return page(f"{'⚠ ' if causes else ''}{run.verdict}", remarks, body, token)
-
-
-def rank_notices(run: RankedTrace) -> list[str]:
-    """The last are those on missing ranks, which matter most."""
-    return [f"Note: {captions.sentence_of(notice)}" for notice in run.notices[-_MOST_NOTICES:]]
+def render_html(heading: Heading, outline: Outline, lines: Iterable[Line], token: str) -> str:
+    totals = f'<div class="tm-static-faint">{heading.totals}</div>'
+    body = [totals, '<div class="tm-static-tree">', *_tree(outline, lines), "</div>"]
+    return page(heading.verdict, heading.remarks, body if len(outline) else [], token)
 
 
 def page(verdict: str, remarks: Iterable[str], body: Iterable[str], token: str) -> str:
     """Only `body` is markup. The live widget with this `token` hides the result."""
     parts = [
         f'<div class="tracemodel-static" data-trace="{escape(token)}">{_STYLE}',
-        f"<div><b>{_text(captions.sentence_of(verdict))}</b></div>",
+        f"<div><b>{_text(verdict)}</b></div>",
         *(f'<div class="tm-static-text">{_text(remark)}</div>' for remark in remarks),
     ]
     return "".join([*parts, *body, "</div>"])
 
 
-def _body(totals: str, outline: Outline, lines: Iterable[Line]) -> list[str]:
-    if not len(outline):
-        return []
-    caption = f'<div class="tm-static-faint">{totals}</div>'
-    return [caption, '<div class="tm-static-tree">', *_tree(outline, lines), "</div>"]
-
-
 def _tree(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
-    words = Captions(outline.log)
+    words = Captions(outline.columns)
     opened = {*outline.opened(), outline.culprit} - {NONE}
     levels = 0
     for line in lines:

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tracemodel.analysis.columns import COUNTS, STATISTICS, Column, Columns
 from tracemodel.analysis.wording import call_name, module_name, short_dtype
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, SOME, Role, Signature
 from tracemodel.notebook.channel import Json, RequestError
-from tracemodel.notebook.columns import Column, Columns
 
-_STATISTICS = ("mean", "std", "min", "max", "norm")
-_COUNTS = ("zeros", "nan", "inf")
 _SAMPLE_STRIDE = 31
 _LARGEST = np.finfo(np.float64).max
 
@@ -36,7 +34,8 @@ class TensorListing:
         self._call = call
         self._slots = _slots(columns, call, text)
         keys = _sort_keys(columns, sort or ("call" if call is None else "role"), self._slots)
-        keys = np.clip(-keys if descending else keys, -_LARGEST, _LARGEST)
+        keys *= -1 if descending else 1
+        np.clip(keys, -_LARGEST, _LARGEST, out=keys)
         keys[np.isnan(keys)] = np.inf
         self._keys = keys
 
@@ -57,7 +56,7 @@ class TensorListing:
             signatures = [signatures[one] for one in np.unique(cells["signature"][values])]
             # Of a value that was never read, the row says just that.
             values = values[(cells["note"][values] == NONE) | (cells["nan"][values] != NONE)]
-            idle = [name for name in _COUNTS if not cells[name][values].any()]
+            idle = [name for name in COUNTS if not cells[name][values].any()]
             idle += ["device"] if len({one.device for one in signatures}) <= 1 else []
         return idle if any(one.sharding for one in signatures) else [*idle, "placements"]
 
@@ -106,8 +105,8 @@ def tensor_row(log: Log, slot: int) -> Json:
         "dtype": short_dtype(signature.dtype),
         "device": signature.device,
         "placements": _placements(signature),
-        **{name: json_number(getattr(row, name)) for name in _STATISTICS},
-        **{name: json_count(getattr(row, name)) for name in _COUNTS},
+        **{name: json_number(getattr(row, name)) for name in STATISTICS},
+        **{name: json_count(getattr(row, name)) for name in COUNTS},
         "kept": value in log.store,
         "unread": None if row.note == NONE or value in log.store else log.names[row.note],
     }
@@ -156,17 +155,16 @@ def _sort_keys(columns: Columns, name: str, slots: Column) -> Column:
         return _ranks(list(columns.log.names))[columns.slots["name"][slots]]
     if name in ("path", "type"):
         labels = [module_name(site) if name == "path" else site.type for site in columns.log.sites]
-        return _ranks(labels)[columns.calls["site"][columns.slots["call"][slots]]]
-    return _value_keys(columns, name, columns.slots["value"][slots])
+        return _ranks(labels)[columns.calls["site"]][columns.slots["call"][slots]]
+    return _value_keys(columns, name)[columns.slots["value"][slots]]
 
 
-def _value_keys(columns: Columns, name: str, values: Column) -> Column:
-    if name in _STATISTICS:
-        return columns.values[name][values]
-    if name in _COUNTS:
-        counts = columns.values[name][values]
-        return np.where(counts == NONE, np.nan, counts)
-    signatures = columns.values["signature"][values]
+def _value_keys(columns: Columns, name: str) -> Column:
+    if name in STATISTICS:
+        return columns.values[name]
+    if name in COUNTS:
+        return np.where(columns.values[name] == NONE, np.nan, columns.values[name])
+    signatures = columns.values["signature"]
     if name == "shape":
         sizes = [np.nan if one.numel is None else one.numel for one in columns.log.signatures]
         return np.array(sizes, np.float64)[signatures]

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.outline import Fold, Outline, Row, Rows
 from tracemodel.log.rows import NONE
-from tracemodel.notebook.columns import Column, Columns
-
-_MOST_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,10 @@ class _Branch:
 class Tree:
     """Answers for any `View` with the outline's `prune`."""
 
-    def __init__(self, outline: Outline, columns: Columns) -> None:
+    def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        self._columns = columns
+        self._columns = outline.columns
         self._log = outline.log
-        self._remembered: dict[tuple[int, int], Rows] = {}
 
     def lines(self, view: View, start: int, stop: int) -> tuple[int, list[Line]]:
         """How many lines there are, and those from `start` up to `stop`."""
@@ -122,8 +119,7 @@ class Tree:
     def first_root(self, step: int | None) -> int:
         """The first outermost call of a step or of all: a module's, unless there is none."""
         roots = self._columns.roots if step is None else self._roots(step)
-        modules = np.array([site.kind == "module" for site in self._log.sites], bool)
-        return int(roots[modules[self._columns.calls["site"][roots]].argmax()])
+        return int(next(iter(self._columns.of_modules(roots)), roots[0]))
 
     def _top(self, view: View) -> _Branch:
         if not view.filter.strip():
@@ -138,7 +134,7 @@ class Tree:
         for position in sorted({rows.position_of(call) for call in named}):
             row = rows[position]
             if isinstance(row, Row) and row.call in view.open:
-                below[position] = self._branch(self._rows_below(row.call), depth + 1, view)
+                below[position] = self._branch(self.outline.children(row.call), depth + 1, view)
             elif isinstance(row, Fold) and any(_holds(row.members, c) for c in view.unfolded):
                 below[position] = self._branch(self.outline.listed(row.members), depth, view)
         return _Branch(rows, depth, below, len(rows) + sum(one.size for one in below.values()))
@@ -148,17 +144,11 @@ class Tree:
         rows = self._rows_below(entry.parent, entry.step)
         return rows[rows.position_of(call)]
 
-    def _rows_below(self, parent: int, step: int = 0) -> Rows:
-        key = parent, step if parent == NONE else 0
-        if key not in self._remembered:
-            if len(self._remembered) >= _MOST_REMEMBERED:
-                self._remembered.clear()
-            rows = self.outline.rows(self._roots(step)) if parent == NONE else None
-            self._remembered[key] = self.outline.children(parent) if rows is None else rows
-        return self._remembered[key]
+    def _rows_below(self, parent: int, step: int) -> Rows:
+        return self.outline.rows(self._calls_below(parent, step))
 
     def _calls_below(self, parent: int, step: int) -> Column:
-        return self._roots(step) if parent == NONE else self._log.children_of(parent)
+        return self._roots(step) if parent == NONE else self.outline.children_of(parent)
 
     def _roots(self, step: int) -> Column:
         roots = self._columns.roots

@@ -12,7 +12,6 @@ from tracemodel.log.forms import shorten
 from tracemodel.log.rows import NONE, CallFlag
 from tracemodel.log.source import Frame
 from tracemodel.notebook.channel import Json
-from tracemodel.notebook.columns import Columns
 from tracemodel.notebook.tensor_rows import json_number
 from tracemodel.notebook.tree import Line
 
@@ -24,12 +23,12 @@ _MOST_ARGUMENTS = 100
 _MOST_BARS = 20
 
 
-def line_json(outline: Outline, columns: Columns, line: Line, is_flat: bool) -> Json:
+def line_json(outline: Outline, line: Line, is_flat: bool) -> Json:
     row = line.row
     common = {"depth": line.depth, "parent": line.parent, "expanded": line.expanded}
     common |= {"nonFinite": row.non_finite}
     if isinstance(row, Fold):
-        return {**common, **_fold_json(outline, columns, row)}
+        return {**common, **_fold_json(outline, row)}
     listed = {"label": call_name(outline.log, row.call), "expandable": False} if is_flat else {}
     return {**common, **_row_json(outline, row), **listed}
 
@@ -94,10 +93,10 @@ def _row_json(outline: Outline, row: Row) -> Json:
     }
 
 
-def _fold_json(outline: Outline, columns: Columns, fold: Fold) -> Json:
-    values = outline.first_outputs[fold.members]
+def _fold_json(outline: Outline, fold: Fold) -> Json:
+    values = outline.columns.first_outputs(fold.members)
     heights = np.full(len(values), np.nan)
-    heights[values != NONE] = columns.magnitudes(values[values != NONE])
+    heights[values != NONE] = outline.columns.magnitudes(values[values != NONE])
     bars = min(len(values), _MOST_BARS)
     starts = np.arange(bars) * len(values) // bars
     flagged = np.logical_or.reduceat(outline.non_finite[fold.members], starts)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import traitlets
 
-from tracemodel._ranks import RankedTrace
 from tracemodel.notebook.channel import read_bundle
 from tracemodel.notebook.downloads import Downloads
-from tracemodel.notebook.scopes import RankScopes, Scopes, Zooms
+from tracemodel.notebook.headings import is_ranked
+from tracemodel.notebook.scopes import Scopes, Zooms
 from tracemodel.notebook.served import ServedWidget, shared_widget
 
 if TYPE_CHECKING:
     from tracemodel._trace import Trace
+    from tracemodel.analysis.outline import Outline
+    from tracemodel.notebook.rank_service import RankScopes
 
 
 class TraceWidget(ServedWidget):
@@ -39,14 +41,18 @@ class TraceWidget(ServedWidget):
         super().close()
 
     def _serve(self, subject: Trace) -> Scopes | RankScopes:
-        if isinstance(subject, RankedTrace):
-            return RankScopes(subject, self._downloads)
-        return Scopes(subject, self._downloads, self._zooms)
+        if not is_ranked(subject):
+            return Scopes(subject, self._downloads, self._zooms)
+        from tracemodel.notebook.rank_service import RankScopes
+
+        return RankScopes(subject, self._downloads)
+
+    def _outline(self) -> Outline:
+        """That of the first screen, so that the static copy need not work it out again."""
+        return cast("Scopes | RankScopes", self._service).opening().outline
 
     def _call_count(self, subject: Trace) -> int:
-        return len(
-            (subject._view(self.rank) if isinstance(subject, RankedTrace) else subject).calls
-        )
+        return len((subject._view(self.rank) if is_ranked(subject) else subject).calls)
 
     @traitlets.validate("rank")
     def _check_rank(self, proposal: Any) -> int:

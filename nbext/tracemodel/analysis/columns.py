@@ -1,4 +1,4 @@
-"""The columns of a log that the widget searches, each copied out once."""
+"""The columns of a log as arrays, each copied out once and only if it is needed."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ from tracemodel.log.table import Table
 
 Column: TypeAlias = NDArray[Any]
 
+STATISTICS = ("mean", "std", "min", "max", "norm")
+COUNTS = ("zeros", "nan", "inf")
+
 
 class _Copies(dict[str, Column]):
     def __init__(self, table: Table[Any]) -> None:
@@ -32,18 +35,19 @@ class Columns:
 
     def __init__(self, log: Log) -> None:
         self.log = log
+        self._state = _state_of(log)
         # Slots refer to calls and values, so they are counted first.
         self.slots = _Copies(log.slots)
         self.calls = _Copies(log.calls)
         self.values = _Copies(log.values)
 
     def is_stale(self) -> bool:
-        log = self.log
-        return (self.slots.length, self.calls.length) != (len(log.slots), len(log.calls))
+        return self._state != _state_of(self.log)
 
     @cached_property
     def roots(self) -> Column:
-        return np.flatnonzero(self.calls["parent"] == NONE)
+        roots = self.log.children_of(NONE)
+        return roots[roots < self.calls.length].astype(np.intp)
 
     @cached_property
     def root_steps(self) -> Column:
@@ -56,17 +60,38 @@ class Columns:
         return np.flatnonzero(np.bincount(self.root_steps))
 
     @cached_property
-    def first_outputs(self) -> Column:
-        """The slot of each call's first output, in the order in which the calls returned."""
-        outputs = np.flatnonzero(self.slots["role"] == Role.OUTPUT)
-        first = np.full(len(self.calls["site"]), NONE)
+    def step_count(self) -> int:
+        """How many steps have a call of a module."""
+        return int(np.count_nonzero(np.bincount(self.calls["step"][self.of_modules(self.roots)])))
+
+    @cached_property
+    def outputs(self) -> Column:
+        """The slots of all outputs."""
+        return np.flatnonzero(self.slots["role"] == Role.OUTPUT.value)
+
+    @cached_property
+    def first_output_slots(self) -> Column:
+        """For each call, the slot of its first output, or `NONE`."""
+        first, backwards = np.full(self.calls.length, NONE), self.outputs[::-1]
         # Of several writes to one cell the last stays.
-        first[self.slots["call"][outputs[::-1]]] = outputs[::-1]
-        return np.sort(first[first != NONE])
+        first[self.slots["call"][backwards]] = backwards
+        return first
+
+    def first_outputs(self, calls: Column) -> Column:
+        """For each of `calls`, the value of its first output, or `NONE`."""
+        values = self.first_output_slots[calls]
+        values[values != NONE] = self.slots["value"][values[values != NONE]]
+        return values
 
     @cached_property
     def gradients(self) -> Column:
-        return np.flatnonzero(self.slots["role"] == Role.GRAD)
+        return np.flatnonzero(self.slots["role"] == Role.GRAD.value)
+
+    def of_modules(self, calls: Column) -> Column:
+        """Those of `calls` that are not operators."""
+        is_module = np.array([site.kind == "module" for site in self.log.sites], bool)
+        modules: Column = calls[is_module[self.calls["site"][calls]]]
+        return modules
 
     def steps_of(self, slots: Column) -> Column:
         steps: Column = self.calls["step"][self.slots["call"][slots]]
@@ -84,6 +109,11 @@ class Columns:
         names = ((module_name(s).lower(), s.path.lower(), s.type.lower()) for s in self.log.sites)
         sites = np.array([all(_fits(word, site) for word in words) for site in names], bool)
         return sites[self.calls["site"]]
+
+
+def _state_of(log: Log) -> tuple[object, ...]:
+    """The end of a trace, which `span` tells, fills in summaries and failures without a new row."""
+    return len(log.slots), len(log.calls), log.span
 
 
 def _fits(word: str, names: tuple[str, ...]) -> bool:

@@ -1,0 +1,36 @@
+"""What is said above the tree, of one process or of a run of several ranks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeGuard
+
+from tracemodel.analysis import captions
+from tracemodel.analysis.captions import Heading
+
+if TYPE_CHECKING:
+    from tracemodel._ranks import RankedTrace
+    from tracemodel._trace import Trace
+
+_MOST_NOTICES = 20
+
+
+def is_ranked(trace: Trace) -> TypeGuard[RankedTrace]:
+    """Without `isinstance`, which would import all the code for ranks and for saved traces."""
+    return hasattr(type(trace), "ranks")
+
+
+def heading_of(trace: Trace) -> Heading:
+    if not is_ranked(trace):
+        return captions.heading(trace._log, trace._causes(), trace.verdict)
+    blame, log = trace._logs.blame(), trace._log
+    causes = [blame.cause(culprit, culprit.ranks[0]) for culprit in blame.culprits]
+    return Heading(
+        captions.flagged(trace.verdict, bool(causes)),
+        [*captions.details(trace.verdict, causes), *rank_notices(trace)],
+        f"Rank {log.rank} of {trace._logs.world_size:,}: {captions.totals(log)}",
+    )
+
+
+def rank_notices(run: RankedTrace) -> list[str]:
+    """The last are those on missing ranks, which matter most."""
+    return [f"Note: {captions.sentence_of(notice)}" for notice in run.notices[-_MOST_NOTICES:]]
