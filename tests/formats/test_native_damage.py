@@ -13,7 +13,9 @@ from safetensors.numpy import load_file, save_file
 
 import tracemodel
 from tracemodel import TensorUnavailable, TraceFormatError
+from tracemodel.formats import native
 from tracemodel.formats.native import details, tables
+from tracemodel.log.log import Log
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-1" / "single" / "rank0"
 MANIFEST, DETAILS, TABLES, TENSORS = "tracemodel.json", "*details*", "*tables*", "*-tensors-*"
@@ -23,9 +25,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 class Saved:
+    """A copy of the fixture, which has none of the manifest's optional checksums."""
+
     def __init__(self, root):
         self.root = root
         self.folder = shutil.copytree(FIXTURE, root / "rank0")
+
+    def save_again(self):
+        tracemodel.load(FIXTURE).save(self.root)
 
     def __getitem__(self, pattern):
         return next(self.folder.glob(pattern))
@@ -68,7 +75,7 @@ def test_truncation(saved, pattern):
     for length in (0, 4, len(data) // 2, len(data) - 1):
         saved[pattern].write_bytes(data[:length])
         saved.refused("truncated", pattern)
-    tracemodel.load(FIXTURE).save(saved.root)
+    saved.save_again()
     assert saved.is_unchanged()
 
 
@@ -91,7 +98,7 @@ def test_a_rank_folder_that_leads_outside(saved, tmp_path):
     with pytest.raises(TraceFormatError, match=r"rank0.*points outside the trace"):
         tracemodel.load(saved.root)
     with pytest.raises(TraceFormatError, match="points outside the trace"):
-        tracemodel.load(FIXTURE).save(saved.root)
+        saved.save_again()
 
 
 @pytest.mark.parametrize("name", ["../x", "/tmp/x", "..", "a\\b", "C:x", "", "a\0"])
@@ -176,10 +183,44 @@ def test_wrong_tables(saved, key, change, cause):
     saved.refused(cause, TABLES)
 
 
+def flipped(data, position):
+    changed = bytearray(data)
+    changed[position] ^= 1
+    return changed
+
+
 def test_a_changed_byte_in_the_tables(saved):
-    data = saved[TABLES].read_bytes()
-    saved[TABLES].write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    saved[TABLES].write_bytes(flipped(saved[TABLES].read_bytes(), -1))
     saved.refused("checksum", TABLES)
+
+
+def test_a_flipped_bit_in_the_details(saved):
+    saved.save_again()
+    data = saved[DETAILS].read_bytes()
+    saved[DETAILS].write_bytes(data.replace(b'"path":"fc"', b'"path":"fb"'))
+    saved.refused("checksum", DETAILS)
+    for position in random.Random(2).sample(range(len(data)), 100):
+        saved[DETAILS].write_bytes(flipped(data, position))
+        saved.refused("checksum|not JSON", DETAILS)
+
+
+def test_the_checksum_of_the_details_is_as_documented_and_covers_unknown_fields(saved):
+    saved.save_again()
+    saved.put(DETAILS, ["later"], {"b": "é", "a": [1, None]})
+    saved.refused("checksum", DETAILS)
+    document = json.loads(saved[DETAILS].read_bytes())
+    text = json.dumps(document, sort_keys=True, separators=(",", ":"))
+    saved.put(MANIFEST, ["details_checksum"], xxhash.xxh3_64_hexdigest(text.encode()))
+    assert saved.is_unchanged()
+
+
+def test_a_changed_digest_is_ignored_unless_it_has_no_checksum(saved):
+    native.write(Log(), saved.root, digest={"calls": 4, "largest": 0.1})
+    assert native.read(saved.root).digest(0) == {"calls": 4, "largest": 0.1}
+    saved.put(MANIFEST, ["digest", "calls"], 5)
+    assert native.read(saved.root).digest(0) is None
+    saved.put(MANIFEST, ["digest_checksum"], None)
+    assert native.read(saved.root).digest(0) == {"calls": 5, "largest": 0.1}
 
 
 def outcomes(log):
@@ -196,9 +237,7 @@ def test_a_changed_byte_never_gives_a_wrong_tensor(saved):
     right, data = list(outcomes(tracemodel.load(FIXTURE)._log)), saved[TENSORS].read_bytes()
     generator = random.Random(1)
     for position in generator.sample(range(len(data)), 40) + list(range(-10, 10)):
-        changed = bytearray(data)
-        changed[position] ^= 1
-        saved[TENSORS].write_bytes(changed)
+        saved[TENSORS].write_bytes(flipped(data, position))
         found = list(outcomes(tracemodel.load(saved.root)._log))
         assert None in found
         assert all(one in (None, other) for one, other in zip(found, right, strict=True))
@@ -236,7 +275,10 @@ def test_any_field_of_the_wrong_type_is_refused(saved, pattern):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_the_spelling_of_json_changes_nothing(saved, encoding):
+@pytest.mark.parametrize("with_checksums", [False, True])
+def test_the_spelling_of_json_changes_nothing(saved, encoding, with_checksums):
+    if with_checksums:
+        saved.save_again()
     for file in saved.folder.glob("*.json"):
         document = json.loads(file.read_bytes())
         text = json.dumps(document, indent="\t", sort_keys=True, ensure_ascii=False) + "\n"

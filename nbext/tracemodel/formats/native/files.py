@@ -108,6 +108,15 @@ def checksum(chunks: Iterable[Bytes]) -> int:
     return digest.intdigest()
 
 
+def hex_checksum(chunks: Iterable[Bytes]) -> str:
+    return f"{checksum(chunks):016x}"
+
+
+def json_checksum(document: object) -> str:
+    """Of the content, so that it survives other whitespace, key order and encoding."""
+    return hex_checksum([json.dumps(document, sort_keys=True, separators=(",", ":")).encode()])
+
+
 def write_durably(file: Path, chunks: Iterable[Bytes]) -> Entry:
     with file.open("xb") as stream:
         stream.writelines(chunks)

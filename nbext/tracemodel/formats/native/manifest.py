@@ -27,6 +27,8 @@ class Manifest(NamedTuple):
     tables_checksum: str
     tensors: tuple[Entry, ...]
     tensor_bytes: int
+    details_checksum: str | None = None
+    """The first release wrote none."""
     span: Span | None = None
     digest: object = None
     """Any JSON. It lets a reader tell what this rank found without opening it."""
@@ -44,6 +46,8 @@ def encode(manifest: Manifest) -> bytes:
         "tables": manifest.tables._asdict(),
         "tensors": [entry._asdict() for entry in manifest.tensors],
     }
+    if manifest.digest is not None:
+        document["digest_checksum"] = files.json_checksum(manifest.digest)
     return files.json_bytes(document, indent=1)
 
 
@@ -70,7 +74,8 @@ def decode(document: Any) -> Manifest:
     )(document)
     if manifest.rank >= manifest.world_size:
         raise Invalid(f"a world of size {manifest.world_size} has no rank {manifest.rank}")
-    return manifest._replace(**checks.optional(document, span=_SPAN, digest=lambda found: found))
+    optional = checks.optional(document, details_checksum=text, span=_SPAN)
+    return manifest._replace(**optional, digest=_digest(document))
 
 
 def read(folder: Path) -> Manifest:
@@ -89,6 +94,13 @@ def _run(found: Any) -> Run:
     counts = dict.fromkeys(("started", "seen", "number"), integer())
     run: Run = record(Run, group=text, launch=text, **counts)(found)
     return run._replace(**checks.optional(found, span=_SPAN, previous=_SPAN, joint=checks.boolean))
+
+
+def _digest(document: dict[str, Any]) -> object:
+    """It is only a cache, so a damaged one counts as absent."""
+    digest = document.get("digest")
+    stated = checks.optional(document, digest_checksum=text).get("digest_checksum")
+    return digest if stated in (None, files.json_checksum(digest)) else None
 
 
 def _file_name(found: Any) -> str:

@@ -15,6 +15,7 @@ from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.log import Log
 
 _MOST_LISTED = 8
+_CHECKSUM_DIFFERS = "it is damaged or was edited, as its checksum does not match"
 
 
 class Ranks(Mapping[int, Log]):
@@ -148,7 +149,7 @@ def _read_log(folder: Path, found: Manifest) -> Log:
     log.span = found.span
     details_file, tables_file = folder / found.details, folder / found.tables.name
     with blaming(details_file):
-        document = files.read_json(details_file, details.LARGEST_FILE)
+        document = _read_details(details_file, found)
         lengths = details.fill_lists(log, document)
     with blaming(tables_file):
         columns = _read_tables(tables_file, found)
@@ -162,11 +163,18 @@ def _read_log(folder: Path, found: Manifest) -> Log:
     return log
 
 
+def _read_details(file: Path, found: Manifest) -> object:
+    document = files.read_json(file, details.LARGEST_FILE)
+    if found.details_checksum not in (None, files.json_checksum(document)):
+        raise Invalid(_CHECKSUM_DIFFERS)
+    return document
+
+
 def _read_tables(file: Path, found: Manifest) -> tables.Tables:
     with files.open_checked(file, found.tables.size) as stream:
         data = stream.read()
-    if f"{files.checksum([data]):016x}" != found.tables_checksum:
-        raise Invalid("it is damaged, as its checksum does not match")
+    if files.hex_checksum([data]) != found.tables_checksum:
+        raise Invalid(_CHECKSUM_DIFFERS)
     return tables.decode(data)
 
 

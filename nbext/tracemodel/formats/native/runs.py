@@ -142,7 +142,7 @@ def _is_joint(log: Log) -> bool:
 
 def _launch_name() -> str:
     settings = [os.environ.get(name) for name in _LAUNCH_VARIABLES]
-    return f"{files.checksum([files.json_bytes(settings)]):016x}"
+    return files.json_checksum(settings)
 
 
 def _group_name() -> str:

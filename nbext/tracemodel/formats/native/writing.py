@@ -74,8 +74,10 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
     values = np.intersect1d(log.store.kept(), log.slots.column("value")).astype(int).tolist()
     events, columns = details.events_of(log), tables.of_log(log)
     encoded_details = files.json_bytes(details.lists_of(log) | events)
+    checks.within_limit(len(encoded_details), details.LARGEST_FILE, "bytes of details")
+    document = checks.parse(encoded_details)
     entries, columns["kept"] = tensors.write(log, values, stem)
-    _validate(encoded_details, columns, len(entries))
+    _validate(document, columns, len(entries))
     chunks = tables.encode(columns)
     tables_entry = files.write_durably(Path(f"{stem}-tables.safetensors"), chunks)
     checks.within_limit(tables_entry.size, tables.LARGEST_FILE, "bytes of tables")
@@ -87,9 +89,10 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
         run=run,
         details=details_entry.name,
         tables=tables_entry,
-        tables_checksum=f"{files.checksum(chunks):016x}",
+        tables_checksum=files.hex_checksum(chunks),
         tensors=tuple(entries),
         tensor_bytes=log.store.memory_bytes + log.store.file_bytes,
+        details_checksum=files.json_checksum(document),
         span=log.span,
     )
     return written, columns["kept"]
@@ -99,10 +102,9 @@ def _came_from(log: Log, folder: Path) -> bool:
     return log in runs.sources and runs.sources[log].folder == folder
 
 
-def _validate(encoded_details: bytes, columns: tables.Tables, file_count: int) -> None:
+def _validate(document: object, columns: tables.Tables, file_count: int) -> None:
     """What would not load must not take the place of an earlier save."""
-    checks.within_limit(len(encoded_details), details.LARGEST_FILE, "bytes of details")
-    scratch, document = Log(), checks.parse(encoded_details)
+    scratch = Log()
     lengths = details.fill_lists(scratch, document) | tables.lengths_of(columns)
     tables.validate(columns, lengths | {"files": file_count})
     details.fill_events(scratch, document, lengths)
