@@ -118,6 +118,16 @@ def test_everything_in_a_log_is_saved(tmp_path):
     assert len(dataclasses.fields(log.sites[0])) == 8
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (400, 400)], ids=str)
+@pytest.mark.parametrize("name", ["bool", "bfloat16", "uint16", "float8_e5m2", "complex128"])
+def test_dense_tensors_of_any_size_and_dtype(tmp_path, name, shape):
+    x = (torch.rand(shape) * 3).floor().to(getattr(torch, name))
+    with tracemodel.trace() as run:
+        nn.Identity()(x)
+    found = tracemodel.load(run.save(tmp_path))[""].output.materialize()
+    assert (found.dtype, found.shape, found.tolist()) == (x.dtype, x.shape, x.tolist())
+
+
 def test_tensors_are_written_in_batches_and_read_on_demand(tmp_path, monkeypatch):
     monkeypatch.setattr(tensors, "BATCH_BYTES", 80_000)
     traced(size=10_000, layers=5).save(tmp_path)

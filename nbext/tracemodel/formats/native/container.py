@@ -6,13 +6,15 @@ parses the whole header again for each read. Plain reads and writes have neither
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from tracemodel.formats.native import checks
 from tracemodel.formats.native.checks import Invalid
-from tracemodel.formats.native.files import Bytes, json_bytes
+from tracemodel.formats.native.files import Bytes
 
 LARGEST_HEADER = 100_000_000
 _WIDTHS = {
@@ -34,7 +36,8 @@ _ENTRY = checks.record(
 class Array(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    data: memoryview
+    data: Bytes
+    """Flat, so that its length is its size."""
 
 
 class Location(NamedTuple):
@@ -47,15 +50,23 @@ class Location(NamedTuple):
 def encode(arrays: Mapping[str, Array]) -> list[Bytes]:
     """The pieces of a file, which share the memory of `arrays`."""
     # Widest first, so that each array is aligned for a reader that maps the file.
-    ordered = sorted(arrays.items(), key=lambda item: -_WIDTHS[item[1].dtype])
-    entries, end = {}, 0
-    for key, (dtype, shape, data) in ordered:
-        start, end = end, end + data.nbytes
-        entries[key] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
-    header = json_bytes(entries)
+    keys = sorted(arrays, key=lambda key: -_WIDTHS[arrays[key].dtype])
+    entries, pieces, end = [], [], 0
+    for key in keys:
+        dtype, shape, data = arrays[key]
+        start, end = end, end + len(data)
+        entries.append(_entry_template(dtype, shape) % (json.dumps(key), start, end))
+        pieces.append(data)
+    header = f"{{{','.join(entries)}}}".encode()
     header += b" " * (-len(header) % 8)
     checks.within_limit(len(header), LARGEST_HEADER, "bytes in a header")
-    return [len(header).to_bytes(8, "little"), header, *(array.data for _, array in ordered)]
+    return [len(header).to_bytes(8, "little"), header, *pieces]
+
+
+@lru_cache(4096)
+def _entry_template(dtype: str, shape: tuple[int, ...]) -> str:
+    """Encoding a dict for each array would take most of the time to save small tensors."""
+    return f'%s:{{"dtype":"{dtype}","shape":{[*shape]},"data_offsets":[%d,%d]}}'
 
 
 class Header:

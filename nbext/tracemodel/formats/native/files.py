@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import re
 import stat
@@ -14,7 +15,7 @@ import xxhash
 
 from tracemodel.formats.native.checks import Invalid, parse, within_limit
 
-Bytes: TypeAlias = "bytes | memoryview"
+Bytes: TypeAlias = "bytes | memoryview | mmap.mmap"
 
 MANIFEST = "tracemodel.json"
 LARGEST_MANIFEST = 16 << 20
@@ -101,20 +102,16 @@ def json_bytes(document: object, indent: int | None = None) -> bytes:
     return json.dumps(document, indent=indent, separators=separators, allow_nan=False).encode()
 
 
-def checksum(chunks: Iterable[Bytes]) -> int:
+def checksum(chunks: Iterable[Bytes]) -> str:
     digest = xxhash.xxh3_64()
     for chunk in chunks:
         digest.update(chunk)
-    return digest.intdigest()
-
-
-def hex_checksum(chunks: Iterable[Bytes]) -> str:
-    return f"{checksum(chunks):016x}"
+    return digest.hexdigest()
 
 
 def json_checksum(document: object) -> str:
     """Of the content, so that it survives other whitespace, key order and encoding."""
-    return hex_checksum([json.dumps(document, sort_keys=True, separators=(",", ":")).encode()])
+    return checksum([json.dumps(document, sort_keys=True, separators=(",", ":")).encode()])
 
 
 def write_durably(file: Path, chunks: Iterable[Bytes]) -> Entry:

@@ -173,7 +173,7 @@ def _read_details(file: Path, found: Manifest) -> object:
 def _read_tables(file: Path, found: Manifest) -> tables.Tables:
     with files.open_checked(file, found.tables.size) as stream:
         data = stream.read()
-    if files.hex_checksum([data]) != found.tables_checksum:
+    if files.checksum([data]) != found.tables_checksum:
         raise Invalid(_CHECKSUM_DIFFERS)
     return tables.decode(data)
 

@@ -93,7 +93,9 @@ def fill(log: Log, tables: Tables) -> None:
 def encode(tables: Tables) -> list[Bytes]:
     codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
     arrays = {
-        f"{name}.{column}": container.Array(codes[cells.dtype], cells.shape, cells.data)
+        f"{name}.{column}": container.Array(
+            codes[cells.dtype], cells.shape, cells.view(np.uint8).data
+        )
         for name, columns in tables.items()
         for column, cells in columns.items()
     }

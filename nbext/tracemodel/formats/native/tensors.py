@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from tracemodel.formats.native import container, files
 from tracemodel.formats.native.checks import Invalid, blaming
 from tracemodel.formats.native.container import Array
-from tracemodel.formats.native.files import Bytes, Entry
+from tracemodel.formats.native.files import Entry
 from tracemodel.formats.native.tables import Columns
 from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.log import Log
-from tracemodel.log.packing import Parts, join, storable
+from tracemodel.log.packing import Parts, dtype_named, join, storable
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import Signature
+from tracemodel.log.store import TensorStore
+
+Arrays: TypeAlias = dict[str, Array]
+_KeptRow: TypeAlias = tuple[int, int, int, int]
 
 BATCH_BYTES = 32 << 20
 _BATCH_ARRAYS = 4096
 _CACHED_HEADERS = 8
+_CACHED_SHAPES = 4096
 _KEPT = {"value": "<i4", "file": "<i4", "key": "<i4", "checksum": "<u8"}
 _DTYPES = {
     "BOOL": torch.bool,
@@ -53,21 +60,22 @@ class _Batches:
     def __init__(self, stem: Path) -> None:
         self.entries: list[Entry] = []
         self._stem = stem
-        self._arrays: dict[str, Array] = {}
+        self._arrays: Arrays = {}
         self._size = 0
-        self._rows: dict[int, tuple[int, int, int]] = {}
+        self._places: dict[int, tuple[int, int]] = {}
+        """The file and key of each content, by its checksum."""
 
-    def add(self, value: int, signature: Signature, parts: Parts) -> tuple[int, int, int]:
-        """The file, key and checksum under which the value is found."""
-        arrays = _arrays_of(parts)
+    def add(self, value: int, signature: Signature, arrays: Arrays) -> _KeptRow:
         checksum = _checksum(signature, arrays)
-        if checksum not in self._rows:
-            self._rows[checksum] = len(self.entries), value, checksum
-            self._arrays.update({f"{value}.{name}": array for name, array in arrays.items()})
-            self._size += sum(array.data.nbytes for array in arrays.values())
-            if self._size >= BATCH_BYTES or len(self._arrays) >= _BATCH_ARRAYS or not arrays:
-                self._write()
-        return self._rows[checksum]
+        if checksum in self._places:
+            return value, *self._places[checksum], checksum
+        file, _ = self._places[checksum] = len(self.entries), value
+        for name, array in arrays.items():
+            self._arrays[f"{value}.{name}"] = array
+            self._size += len(array.data)
+        if self._size >= BATCH_BYTES or len(self._arrays) >= _BATCH_ARRAYS or not arrays:
+            self._write()
+        return value, file, value, checksum
 
     def finish(self) -> list[Entry]:
         if self._arrays:
@@ -80,12 +88,14 @@ class _Batches:
         self._arrays, self._size = {}, 0
 
 
-def write(log: Log, values: Sequence[int], stem: Path) -> tuple[list[Entry], Columns]:
+def write(log: Log, values: list[int], stem: Path) -> tuple[list[Entry], Columns]:
     """Returns the files, and the table `kept`."""
     batches = _Batches(stem)
+    numbers = log.values.column("signature")[values].tolist()
+    signed = zip(values, map(log.signatures.__getitem__, numbers), strict=True)
     rows = [
-        (value, *batches.add(value, log.signature_of(value), log.store.parts(value)))
-        for value in progress(values, len(values), "Saving tensors")
+        batches.add(value, signature, _kept_arrays(log.store, value, signature))
+        for value, signature in progress(signed, len(values), "Saving tensors")
     ]
     kept = np.array(rows, list(_KEPT.items()))
     return batches.finish(), {column: kept[column].copy() for column in _KEPT}
@@ -161,7 +171,23 @@ def _check_parts(parts: Parts, signature: Signature) -> None:
         raise Invalid(f"it holds the shape {[*tensor.shape]} in place of {[*shape]}")
 
 
-def _arrays_of(parts: Parts) -> dict[str, Array]:
+def _kept_arrays(store: TensorStore, value: int, signature: Signature) -> Arrays:
+    # Making a tensor of a copy that is kept as its bytes would cost more than saving it.
+    copy = store._in_memory.get(value)
+    if isinstance(copy, (bytes, mmap.mmap)):
+        code, shape = _stored_as(signature.dtype, signature.shape)
+        return {"data": Array(code, shape, copy)}
+    return _arrays_of(store.parts(value))
+
+
+@lru_cache(_CACHED_SHAPES)
+def _stored_as(dtype_name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape that `storable` would give a dense tensor."""
+    dtype = dtype_named(dtype_name)
+    return (_CODES[dtype], shape) if dtype in _CODES else ("U8", (*shape, dtype.itemsize))
+
+
+def _arrays_of(parts: Parts) -> Arrays:
     arrays = {}
     for name, part in parts.items():
         plain = storable(part.resolve_conj().resolve_neg().contiguous())
@@ -179,13 +205,16 @@ def _memory_of(tensor: Tensor) -> memoryview:
     return memoryview(memory)
 
 
-def _checksum(signature: Signature, arrays: Mapping[str, Array]) -> int:
-    return files.checksum(_checked_bytes(signature, arrays))
-
-
-def _checked_bytes(signature: Signature, arrays: Mapping[str, Array]) -> Iterator[Bytes]:
+def _checksum(signature: Signature, arrays: Arrays) -> int:
     # The same bytes under another dtype or shape would be wrong values.
-    yield f"{signature.layout} {signature.dtype}\n".encode(errors="replace")
-    for name, (dtype, shape, data) in sorted(arrays.items()):
-        yield f"{name} {dtype} {','.join(map(str, shape))}\n".encode(errors="replace")
-        yield data
+    digest = xxhash.xxh3_64(f"{signature.layout} {signature.dtype}\n".encode("utf-8", "replace"))
+    for name in sorted(arrays):
+        dtype, shape, data = arrays[name]
+        digest.update(_heading(name, dtype, shape))
+        digest.update(data)
+    return digest.intdigest()
+
+
+@lru_cache(_CACHED_SHAPES)
+def _heading(name: str, dtype: str, shape: tuple[int, ...]) -> bytes:
+    return f"{name} {dtype} {','.join(map(str, shape))}\n".encode(errors="replace")

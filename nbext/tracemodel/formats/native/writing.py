@@ -89,7 +89,7 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
         run=run,
         details=details_entry.name,
         tables=tables_entry,
-        tables_checksum=files.hex_checksum(chunks),
+        tables_checksum=files.checksum(chunks),
         tensors=tuple(entries),
         tensor_bytes=log.store.memory_bytes + log.store.file_bytes,
         details_checksum=files.json_checksum(document),
