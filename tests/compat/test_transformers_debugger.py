@@ -156,6 +156,18 @@ def test_print_options_and_the_model_stay_as_they_were(tmp_path):
     assert (repr(x), [set(vars(part)) for part in model.modules()], nn.Module.__call__) == before
 
 
+def test_the_users_own_print_options_are_put_back(tmp_path):
+    x = torch.randn(3, 40) * 1e-5
+    try:
+        torch.set_printoptions(precision=6, linewidth=57, sci_mode=False)
+        before = repr(x)
+        with debugger(nn.ReLU(), tmp_path) as model:
+            model(x)
+        assert repr(x) == before
+    finally:
+        torch.set_printoptions(profile="default")
+
+
 def test_gradients_still_work_also_under_checkpointing(tmp_path):
     model = Net(lambda self, x: checkpoint(self.body, x, use_reentrant=False), body=blocks(2))
     x = torch.randn(2, 4, requires_grad=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tracemodel
-from tests.formats.dumps import RESAVINGS, causes, edit, outline, resave, sample
+from tests.formats.helpers import RESAVINGS, causes, edit, outline, resave, sample
 from tracemodel import TensorUnavailable, TraceFormatError
 from tracemodel.formats import msprobe
 
@@ -251,7 +251,7 @@ def test_saving_the_files_again_changes_nothing(dump, how):
     ],
 )
 def test_a_damaged_file_is_named_with_the_cause(dump, name, document, cause):
-    with pytest.raises(TraceFormatError, match=f"{name}.json is damaged.*{cause}"):
+    with pytest.raises(TraceFormatError, match=f"{name}.json cannot be read.*{cause}"):
         tracemodel.load(write(dump, **{name: document}))
 
 

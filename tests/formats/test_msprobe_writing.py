@@ -2,7 +2,6 @@
 
 import errno
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,13 @@ from torch.nn import functional
 
 import tracemodel
 from tests import models
-from tests.formats.dumps import causes, contents_of, outline, sample
+from tests.formats.helpers import (
+    causes,
+    contents_of,
+    errno_on_a_full_disk,
+    outline,
+    sample,
+)
 from tests.models import Apply
 from tracemodel import TraceFormatError
 
@@ -191,12 +196,19 @@ def test_a_dump_of_msprobes_own_is_left_alone(tmp_path, process):
     assert contents_of(tmp_path) == before
 
 
-def test_a_full_disk_leaves_the_earlier_save_whole(tmp_path, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_leaves_the_earlier_save_whole(tmp_path):
+    before, new = contents_of(toy_run().save(tmp_path, format="msprobe")), toy_run(factor=3)
+    for limit in (100, 5000):
+        assert errno_on_a_full_disk(lambda: new.save(tmp_path, "msprobe"), limit) == errno.EFBIG
+        assert contents_of(tmp_path) == before
 
-    before = contents_of(toy_run().save(tmp_path, format="msprobe"))
-    monkeypatch.setattr(Path, "write_bytes", refuse)
-    with pytest.raises(TraceFormatError, match="No space"):
-        toy_run(factor=3).save(tmp_path, format="msprobe")
-    assert contents_of(tmp_path) == before
+
+@pytest.mark.parametrize("format", ["msprobe", "transformers"])
+def test_a_later_save_removes_tensor_files_with_any_letters_in_their_names(tmp_path, format):
+    model = nn.Sequential()
+    model.add_module("entrée 层🙂", nn.ReLU())
+    for keep in ("all", "none"):
+        with tracemodel.trace(keep=keep) as run:
+            model(torch.ones(2))
+        files = [file for file in run.save(tmp_path, format).rglob("*") if "entr" in file.name]
+        assert len(files) == (2 if keep == "all" else 0)

@@ -1,14 +1,8 @@
 """Saving and loading one process's trace."""
 
 import dataclasses
-import errno
 import gc
-import os
-import random
-import resource
 import shutil
-import signal
-import time
 import weakref
 from pathlib import Path
 
@@ -21,6 +15,7 @@ from torch import nn
 
 import tracemodel
 from tests import models
+from tests.formats.counting import contents, fill_of, traced
 from tests.formats.fixtures.make import eventful_trace
 from tracemodel import TensorUnavailable, TraceFormatError
 from tracemodel.formats.native import tables, tensors
@@ -37,22 +32,6 @@ LAYERS = {
     "log": lambda: models.Apply(torch.log),
     "crash": lambda: nn.Linear(5, 4),
 }
-
-
-def traced(fill=1.0, size=4, layers=1, **options):
-    """Its first input is full of `fill`, and each layer adds one."""
-    model = nn.Sequential(*(models.Apply(lambda x: x + 1) for _ in range(layers)))
-    with tracemodel.trace(model, **options) as run:
-        model(torch.full((size,), float(fill)))
-    return run
-
-
-def fill_of(run):
-    return run.calls[0].inputs["input"].materialize()[0].item()
-
-
-def contents(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def outcome(log, value):
@@ -249,73 +228,6 @@ def test_a_closed_trace_saves_its_summaries(tmp_path):
     assert loaded["0"].output.mean == 2
     with pytest.raises(TensorUnavailable, match="closed when it was saved"):
         fill_of(loaded)
-
-
-def test_a_log_that_would_not_load_is_not_saved(tmp_path):
-    before = contents(traced().save(tmp_path))
-    run = traced()
-    run._log.calls.set(0, "site", 99)
-    with pytest.raises(TraceFormatError, match=r"cannot be saved: calls.site\[0\]"):
-        run.save(tmp_path)
-    assert contents(tmp_path) == before
-
-
-def in_child(work):
-    if (child := os.fork()) == 0:
-        try:
-            os._exit(work() or 0)
-        finally:
-            os._exit(1)
-    return child
-
-
-@pytest.mark.parametrize("first", [True, False], ids=["first save", "later save"])
-def test_a_kill_at_any_moment(tmp_path, monkeypatch, first):
-    monkeypatch.setattr(tensors, "BATCH_BYTES", 1)
-    old, new = traced(100, 5000, layers=4), traced(200, 5000, layers=6)
-    generator, unfinished = random.Random(5), 0
-    for attempt in range(15):
-        folder = tmp_path / str(attempt)
-        folder.mkdir() if first else old.save(folder)
-        before = set(folder.glob("rank0/*"))
-        child = in_child(lambda folder=folder: [new.save(folder) for _ in range(10_000)] and 0)
-        while set(folder.glob("rank0/*")) == before:
-            time.sleep(0.0005)
-        time.sleep(generator.uniform(0, 0.25) ** 2)
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
-        unfinished += len(contents(folder)) not in (8, 10)
-        if first and not (folder / "rank0" / "tracemodel.json").exists():
-            with pytest.raises(TraceFormatError, match="the save did not finish"):
-                tracemodel.load(folder)
-        else:
-            loaded = tracemodel.load(folder)
-            outputs = [call.output.materialize().mean().item() for call in loaded.calls[1:]]
-            assert outputs in ([*range(101, 105)], [*range(201, 207)])
-        assert fill_of(tracemodel.load(old.save(folder))) == 100
-        assert len(contents(folder)) == 8
-    assert unfinished
-
-
-@pytest.mark.parametrize("limit", [0, 1000, 30_000])
-def test_a_full_disk(tmp_path, limit):
-    before, new = contents(traced().save(tmp_path)), traced(size=10_000)
-
-    def save():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-        with pytest.raises(TraceFormatError, match=r"could not be saved.*too large") as caught:
-            new.save(tmp_path)
-        return caught.value.errno
-
-    assert os.waitstatus_to_exitcode(os.waitpid(in_child(save), 0)[1]) == errno.EFBIG
-    assert contents(tmp_path) == before
-
-
-def test_two_processes_that_save_to_one_path_take_turns(tmp_path):
-    runs = [traced(1), traced(2)]
-    children = [in_child(lambda r=r: [r.save(tmp_path) for _ in range(15)] and 0) for r in runs]
-    assert [os.waitpid(child, 0)[1] for child in children] == [0, 0]
-    assert fill_of(tracemodel.load(tmp_path)) in (1, 2)
 
 
 @pytest.mark.parametrize(("quiet_seconds", "shown"), [(0, True), (1e9, False)])

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tracemodel
+from tests.formats.helpers import exit_code, in_child
 from tracemodel import TraceFormatError
 from tracemodel.formats import native
 from tracemodel.formats.native import reading, runs
@@ -32,16 +33,8 @@ def labels(folder):
 
 
 def in_processes(work, ranks):
-    children = []
-    for rank in ranks:
-        if (child := os.fork()) == 0:
-            try:
-                work(rank)
-                os._exit(0)
-            finally:
-                os._exit(1)
-        children.append(child)
-    assert [os.waitpid(child, 0)[1] for child in children] == [0] * len(children)
+    children = [in_child(lambda rank=rank: work(rank) and 0) for rank in ranks]
+    assert [exit_code(child) for child in children] == [0] * len(children)
 
 
 def job(folder, label, ranks, world_size):

@@ -2,7 +2,6 @@
 
 import errno
 import json
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,7 +11,15 @@ from torch import nn
 
 import tracemodel
 from tests import models
-from tests.formats.dumps import RESAVINGS, contents_of, edit, outline, resave, sample
+from tests.formats.helpers import (
+    RESAVINGS,
+    contents_of,
+    edit,
+    errno_on_a_full_disk,
+    outline,
+    resave,
+    sample,
+)
 from tests.models import Apply
 from tracemodel import TensorUnavailable, TraceFormatError
 from tracemodel.formats import transformers as files
@@ -116,8 +123,38 @@ def test_a_file_that_a_later_call_overwrote_is_not_used(tmp_path):
 
 
 def test_parents_outputs_are_ignored_once_transformers_overwrites_the_tree(saved):
-    assert tracemodel.load(saved)[""].output.shape == (2, 2)
-    assert tracemodel.load(their_dump(saved, models.mlp(), torch.randn(5, 8)))[""].output is None
+    ours, summary = tracemodel.load(saved), tracemodel.load(next(saved.glob("*SUMMARY.json")))
+    assert (ours[""].output.shape, ours.notices, summary.notices) == ((2, 2), [], [])
+    theirs = tracemodel.load(their_dump(saved, models.mlp(), torch.randn(5, 8)))
+    assert theirs[""].output is None and "parent_outputs were left out" in theirs.notices[0]
+
+
+def test_sorting_the_keys_gets_a_notice(tmp_path):
+    file = their_dump(tmp_path, models.mlp(), torch.randn(2, 8)) / FULL
+    assert tracemodel.load(tmp_path).notices == []
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))
+    assert "were reordered" in tracemodel.load(tmp_path).notices[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_statistics_are_spelled_as_torch_does_whatever_the_print_options(tmp_path, dtype):
+    numbers = [0.0, -0.0, 1.0, -12345.678, 1e-7, 1e300, torch.nan, torch.inf, -torch.inf]
+    scalars = [torch.tensor(number, dtype=torch.float64).to(dtype) for number in numbers]
+    try:
+        torch.set_printoptions(sci_mode=True)
+        expected = [repr(scalar.max()) for scalar in scalars]
+        torch.set_printoptions(precision=0, linewidth=10)
+        traced(nn.Identity(), scalars).save(tmp_path, format="transformers")
+    finally:
+        torch.set_printoptions(profile="default")
+    tree = json.loads((tmp_path / "Identity_debug_tree_SUMMARY.json").read_text())
+    assert [entry["max"] for entry in tree["outputs"]] == expected
+
+
+def test_a_tensor_that_can_be_neither_saved_nor_printed_keeps_its_shape(tmp_path):
+    x = torch.zeros(3, dtype=torch.uint8).view(torch.bits8)
+    output = tracemodel.load(traced(nn.Identity(), x).save(tmp_path, "transformers"))[""].output
+    assert (output.shape, output.dtype) == ((3,), "bits8")
 
 
 def test_without_kept_tensors_a_save_has_the_statistics_that_torch_would_give(tmp_path):
@@ -161,7 +198,7 @@ def test_a_renamed_file_is_known_by_its_content(saved):
     ("content", "cause"),
     [
         (b"", "it is empty"),
-        (b'{"module_path": "Sequential", "inp', "cut short"),
+        (b'{"module_path": "Sequential", "inp', "truncated"),
         (b"[1]", "should be an object"),
         (b'{"module_path": "\xe9"}', "UTF-8"),
         (b"{}", "module_path should be a string"),
@@ -191,7 +228,7 @@ def test_a_damaged_file_is_named_with_the_cause(saved, content, cause):
 )
 def test_a_damaged_tensor_entry_is_refused(saved, change, cause):
     edit(saved / FULL, lambda tree: tree["children"][0]["outputs"].update(change))
-    with pytest.raises(TraceFormatError, match=f"{FULL}.*{cause}"):
+    with pytest.raises(TraceFormatError, match=f"{FULL}.*in Sequential.0, .*{cause}"):
         tracemodel.load(saved)
 
 
@@ -204,15 +241,10 @@ def test_a_tensor_file_with_other_content_is_not_used(saved, tensor):
     assert isinstance(caught.value, TensorUnavailable)
 
 
-def test_a_full_disk_leaves_the_earlier_save_whole(saved, monkeypatch):
-    def write_half(file, data):
-        file.write_text("half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before = contents_of(saved)
-    monkeypatch.setattr(Path, "write_bytes", write_half)
-    with pytest.raises(TraceFormatError, match="No space"):
-        traced(models.mlp(), torch.randn(3, 8)).save(saved, format="transformers")
+@pytest.mark.parametrize("limit", [100, 1000])
+def test_a_full_disk_leaves_the_earlier_save_whole(saved, limit):
+    before, new = contents_of(saved), traced(models.mlp(), torch.randn(3, 8))
+    assert errno_on_a_full_disk(lambda: new.save(saved, "transformers"), limit) == errno.EFBIG
     assert contents_of(saved) == before
 
 

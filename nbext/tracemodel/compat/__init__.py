@@ -1,4 +1,8 @@
-"""Drop-in replacements for transformers' debugger and TensorRT-LLM's debug hooks."""
+"""Drop-in replacements for transformers' debugger and TensorRT-LLM's debug hooks.
+
+Each is a trace that saves itself. `_transformers` adds the text that `_transcribing` prints during
+the run, and `_tensorrt_llm` runs the user's `_actions`.
+"""
 
 from tracemodel.compat._actions import Filter
 from tracemodel.compat._tensorrt_llm import (

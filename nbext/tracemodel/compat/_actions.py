@@ -123,13 +123,21 @@ class ActionRunner:
                     action(module, data, context)
 
 
-def _checked(filter: object, action: Action) -> tuple[Test, Action]:
-    test = Filter() if filter is None else getattr(filter, "filter", filter)
-    if isinstance(filter, type) or not callable(test):
+def check_filter(filter: object) -> None:
+    if isinstance(filter, type) or not callable(_method_or_function(filter)):
         raise OptionError(f"filter must be a Filter object or a function, not {filter!r}.")
+
+
+def _checked(filter: Any, action: Action) -> tuple[Test, Action]:
+    filter = Filter() if filter is None else filter
+    check_filter(filter)
     if not callable(action):
         raise OptionError(f"action must be a function of module, data and context: {action!r}.")
-    return test, action
+    return _method_or_function(filter), action
+
+
+def _method_or_function(filter: Any) -> Any:
+    return filter.filter if callable(getattr(filter, "filter", None)) else filter
 
 
 def _name_of(module: nn.Module) -> str:

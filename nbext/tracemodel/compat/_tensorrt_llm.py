@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
 from tracemodel._trace import Trace
 from tracemodel._tracing import trace
 from tracemodel.capture import interception, modules
-from tracemodel.compat._actions import ActionRunner, DebuggerContext, Filter
+from tracemodel.compat._actions import ActionRunner, DebuggerContext, Filter, check_filter
 from tracemodel.formats import native, saving
 from tracemodel.log.errors import OptionError, TracemodelError
 
@@ -27,7 +27,7 @@ class _Session:
     def __init__(self, model: nn.Module, folder: Path, filter: ModuleFilter) -> None:
         if not isinstance(model, nn.Module):
             raise OptionError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-        test = _module_test(filter)
+        test = _module_test(Filter() if filter is None else filter)
         chosen = [part for path, part in modules.named_modules(model) if path and test(part)]
         recorded = {id(part) for part in (modules.unwrapped(model), *chosen)}
         only = None if filter is None else lambda module: id(module) in recorded
@@ -127,9 +127,6 @@ def _disable(error: BaseException | None) -> Trace:
         return session.finish(error)
 
 
-def _module_test(filter: object) -> Callable[[nn.Module], object]:
-    if filter is None:
-        return Filter()
-    if isinstance(filter, type) or not (callable(filter) or hasattr(filter, "filter")):
-        raise OptionError(f"filter must be a Filter object or a function, not {filter!r}.")
+def _module_test(filter: Any) -> Callable[[nn.Module], object]:
+    check_filter(filter)
     return filter if callable(filter) else lambda module: filter.filter(module, None)

@@ -7,12 +7,14 @@ the tensor's strides and device, which a copy loses.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._tensor_str import printoptions
 
 from tracemodel.capture import elements, torch_private
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS
@@ -47,9 +49,8 @@ class Transcriber:
     def left(self, invocation: Invocation, call: OpenCall, output: object) -> None:
         # A `None` that was returned and a call that raised look alike here, but not in the log.
         if call.row != NONE and output is not None:
-            self._transcript.outputs[call.row] = self._printer(invocation, call.outputs).item(
-                output
-            )
+            printer = self._printer(invocation, call.outputs)
+            self._transcript.outputs[call.row] = printer.item(output)
 
     def _printer(self, invocation: Invocation, seen: Sequence[Seen]) -> _Printer:
         # transformers turns gradients off within the model's submodules, but not around them.
@@ -79,22 +80,34 @@ class _Printer:
     def _tensor(self, live: Tensor) -> Printed:
         slot = self._slots[id(live)]
         try:
-            with torch_private.without_function_modes(), torch_private.out_of_sight():
+            with _printing():
                 tensor = elements.unwrap(live)
                 if not tensor.is_meta:
                     # Raises for what cannot be read safely, such as a tensor with freed memory.
                     elements.content_of(tensor)
                 tensor = tensor if tensor.is_leaf else tensor.detach()
-                lines = printing.printed_lines(tensor) if self._use_repr else None
-                statistics = printing.statistics_of(tensor.detach())
+                lines = repr(tensor).splitlines() if self._use_repr else None
+                scalars = printing.statistics_of(tensor.detach()) or {}
+                statistics = {name: repr(scalar) for name, scalar in scalars.items()}
         except (elements.Unreadable, RuntimeError, ValueError):
-            return Printed(slot, None, None)
-        if statistics and self._shows_graph and tensor.requires_grad:
+            return Printed(slot)
+        if self._shows_graph and tensor.requires_grad:
             # Really making these nodes would upset activation checkpointing.
             statistics = {
                 name: f"{text[:-1]}, grad_fn=<{_NODES[name]}>)" for name, text in statistics.items()
             }
         return Printed(slot, lines, statistics)
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """With the debugger's print options, and unseen by the user's modes."""
+    with (
+        torch_private.without_function_modes(),
+        torch_private.out_of_sight(),
+        printoptions(sci_mode=True, linewidth=120),
+    ):
+        yield
 
 
 def _key(key: object) -> object:
@@ -103,11 +116,7 @@ def _key(key: object) -> object:
 
 def _text(item: object) -> str:
     try:
-        with (
-            torch_private.without_function_modes(),
-            torch_private.out_of_sight(),
-            printing.scientific(),
-        ):
+        with _printing():
             text = repr(item)
     except Exception:
         return f"{type(item).__name__}(…)"

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
-from tracemodel.formats.foreign.dumped import DamagedTensorError, Dumped
+from tracemodel.formats.foreign.dumped import DamagedTensorError, DumpedTensor
 from tracemodel.formats.foreign.statistics import is_proven_finite, measure
 from tracemodel.log.forms import TENSOR, Entries, Form, call_form
 from tracemodel.log.log import Log
@@ -19,7 +19,7 @@ from tracemodel.log.source import Frame
 
 
 class LogBuilder:
-    """Arguments and results are `Dumped` tensors and reprs, in any nesting of lists and dicts."""
+    """Arguments and results are `DumpedTensor`s and reprs, in any nesting of lists and dicts."""
 
     def __init__(self, why_missing: str) -> None:
         self.log = Log()
@@ -72,7 +72,7 @@ class LogBuilder:
         if log.signature_of(row.value).shape == log.signature_of(value).shape:
             log.slots.append(row.call, Role.GRAD, row.name, value, slot)
 
-    def add_value(self, dumped: Dumped) -> int:
+    def add_value(self, dumped: DumpedTensor) -> int:
         """Only what may hold NaN or Inf is read now: findings need its counts and its identity."""
         if is_proven_finite(dumped.summary):
             return self._append(dumped, dumped.summary)
@@ -91,7 +91,7 @@ class LogBuilder:
         )
 
     def _form(self, call: int, role: Role, name: str, item: object) -> Form:
-        if isinstance(item, Dumped):
+        if isinstance(item, DumpedTensor):
             self.log.slots.append(call, role, self.log.names.add(name), self.add_value(item), NONE)
             return TENSOR
         if isinstance(item, list):
@@ -101,7 +101,7 @@ class LogBuilder:
             return "dict", self._entries(call, role, name + ".", item)
         return str(item)
 
-    def _examine(self, dumped: Dumped) -> tuple[int, Summary]:
+    def _examine(self, dumped: DumpedTensor) -> tuple[int, Summary]:
         if dumped.read is None or dumped.signature.dtype.startswith(("complex", "float4")):
             return 0, dumped.summary
         try:
@@ -111,16 +111,12 @@ class LogBuilder:
             return 0, dumped.summary
         return _fingerprint(tensor), measure(tensor)
 
-    def _append(self, dumped: Dumped, summary: Summary) -> int:
+    def _append(self, dumped: DumpedTensor, summary: Summary) -> int:
         signature = self.log.signatures.add(dumped.signature)
         value = self.log.values.append(signature, 0, NONE, *summary)
-        if dumped.read is not None:
-            self.log.store.link([value], _as_parts(dumped.read), dumped.size)
+        if (read := dumped.read) is not None:
+            self.log.store.link([value], lambda _: {"data": read()}, dumped.size)
         return value
-
-
-def _as_parts(read: Callable[[], Tensor]) -> Callable[[int], dict[str, Tensor]]:
-    return lambda value: {"data": read()}
 
 
 def _fingerprint(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tracemodel.formats.foreign.documents import Damage
+from tracemodel.formats.damage import Damage
 from tracemodel.log.errors import TensorUnavailable, TraceFormatError
 from tracemodel.log.packing import copy_to_host
 from tracemodel.log.rows import Signature, Summary
@@ -24,7 +24,7 @@ class DamagedTensorError(TensorUnavailable, TraceFormatError):
 
 
 @dataclass(frozen=True)
-class Dumped:
+class DumpedTensor:
     signature: Signature
     summary: Summary
     read: Callable[[], Tensor] | None = None
@@ -55,7 +55,9 @@ def file_within(folder: Path, name: str) -> Path | None:
         raise Damage(f"{name[:300]!r} cannot be the name of a tensor file") from None
 
 
-def with_file(dumped: Dumped, file: Path | None, load: Callable[[Path], object]) -> Dumped:
+def with_file(
+    dumped: DumpedTensor, file: Path | None, load: Callable[[Path], object]
+) -> DumpedTensor:
     if file is None:
         return dumped
     # The working directory may have changed by the time someone asks.
@@ -69,7 +71,7 @@ def _stamp_of(file: Path) -> tuple[int, int, int]:
 
 
 def _read(
-    file: Path, stamp: tuple[int, int, int], load: Callable[[Path], object], dumped: Dumped
+    file: Path, stamp: tuple[int, int, int], load: Callable[[Path], object], dumped: DumpedTensor
 ) -> Tensor:
     try:
         tensor = load(file)

@@ -28,7 +28,7 @@ class Stage:
 
     def reserve(self, within: str, stem: str, ending: str) -> Path:
         """Where to write a new file. A name that is taken gets a number: `stem.2`, `stem.3`."""
-        stem = harmless(stem)
+        stem = safe_name(stem)
         wanted = relative = Path(within, stem + ending)
         # Some file systems ignore case.
         while str(relative).casefold() in self._files:
@@ -63,7 +63,16 @@ def staging(folder: Path) -> Iterator[Stage]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def harmless(name: str) -> str:
+def file_names_in(index: Path, key: str, ending: str) -> Iterator[str]:
+    """The plain file names that a JSON file gives under `key`, even if it is damaged elsewhere."""
+    pattern = rf'"{key}":\s*"(?:\./)?((?:[^"\\\x00-\x1f]|\\u[0-9a-f]{{4}})+)"'
+    for escaped in re.findall(pattern, index.read_text("utf-8", errors="replace")):
+        name = json.loads(f'"{escaped}"')
+        if name.endswith(ending) and not _UNSAFE.search(name):
+            yield name
+
+
+def safe_name(name: str) -> str:
     """A module's name as a part of one file name, on any system."""
     data = _UNSAFE.sub("_", name).encode()
     if len(data) > _LONGEST_STEM:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracemodel.formats.foreign.builder import LogBuilder
-from tracemodel.formats.foreign.dumped import Dumped
+from tracemodel.formats.foreign.dumped import DumpedTensor
 from tracemodel.formats.msprobe.names import Name
 from tracemodel.log.rows import NONE, BackwardFault, Role
 
@@ -62,8 +62,11 @@ class BackwardReader:
         return {(row.role, self._log.names[row.name]): slot for slot, row in rows}
 
     def _values(self, items: list[Any]) -> dict[int, int]:
-        tensors = ((position, one) for position, one in enumerate(items) if isinstance(one, Dumped))
-        return {position: self._builder.add_value(tensor) for position, tensor in tensors}
+        return {
+            position: self._builder.add_value(item)
+            for position, item in enumerate(items)
+            if isinstance(item, DumpedTensor)
+        }
 
     def _attach(self, call: int, role: Role, name: str, value: int) -> None:
         if (slot := self._slots[call].get((role, name))) is not None:

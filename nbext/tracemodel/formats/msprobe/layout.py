@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracemodel.formats.foreign.documents import opens_with
+from tracemodel.formats.foreign.json_files import content_starts_with
 from tracemodel.log.errors import TraceFormatError
 
 TENSORS = "dump_tensor_data"
@@ -54,7 +54,7 @@ def dumps_at(path: Path) -> list[Dump]:
     if path.name == "config.json" or path.name in (f"{role}.json" for role in _OPENINGS):
         return _dumps_in(path.parent)
     # Its neighbours may be those of another run, so a renamed file stands alone.
-    roles = (role for role, opening in _OPENINGS.items() if opens_with(path, opening))
+    roles = (role for role, opening in _OPENINGS.items() if content_starts_with(path, opening))
     return [Dump(path.parent, {role: path}) for role in list(roles)[:1]]
 
 

@@ -7,7 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TypeAlias
 
-from tracemodel.formats.foreign.documents import Damage, blaming, expect, read_document
+from tracemodel.formats.damage import Damage, blaming
+from tracemodel.formats.foreign.json_files import expect, read_document
 from tracemodel.formats.msprobe.names import Name
 from tracemodel.formats.msprobe.stacks import Stacks
 from tracemodel.log.source import Frame

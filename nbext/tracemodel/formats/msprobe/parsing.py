@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from tracemodel.formats.foreign.documents import Damage, expect
-from tracemodel.formats.foreign.dumped import Dumped, file_within, signature_from, with_file
+from tracemodel.formats.damage import Damage
+from tracemodel.formats.foreign.dumped import DumpedTensor, file_within, signature_from, with_file
+from tracemodel.formats.foreign.json_files import expect
 from tracemodel.formats.foreign.statistics import summary_from
 from tracemodel.log.rows import Summary
 
@@ -19,7 +20,7 @@ FINITE_EXTREMES = {"max": "Max_except_inf_nan", "min": "Min_except_inf_nan"}
 
 
 def parse(item: Any, folder: Path) -> Any:
-    """The same nesting, with a `Dumped` for each tensor and a repr for any other leaf."""
+    """The same nesting, with a `DumpedTensor` for each tensor and a repr for any other leaf."""
     if isinstance(item, list):
         return [parse(part, folder) for part in item]
     if not isinstance(item, dict):
@@ -30,13 +31,14 @@ def parse(item: Any, folder: Path) -> Any:
     return _tensor(item, folder) if "shape" in item or "Max" in item else _text(item)
 
 
-def _tensor(entry: dict[str, Any], folder: Path) -> Dumped:
+def _tensor(entry: dict[str, Any], folder: Path) -> DumpedTensor:
     shape = entry.get("shape")
     signature = signature_from(
         None if shape is None else expect(shape, list, "a tensor's shape"),
         expect(entry.get("dtype"), str, "a tensor's dtype"),
     )
-    dumped = Dumped(signature, _summary(entry, signature.dtype), checksum=str(entry.get("md5", "")))
+    summary = _summary(entry, signature.dtype)
+    dumped = DumpedTensor(signature, summary, checksum=str(entry.get("md5", "")))
     name = expect(entry.get("data_name") or "", str, "a tensor's data_name")
     return with_file(dumped, file_within(folder, name), _load) if name else dumped
 

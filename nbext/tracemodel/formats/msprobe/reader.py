@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tracemodel.formats.damage import Damage, blaming, within
 from tracemodel.formats.foreign.builder import LogBuilder
-from tracemodel.formats.foreign.documents import Damage, LazyLogs, blaming, expect, read_document
+from tracemodel.formats.foreign.json_files import expect, read_document
+from tracemodel.formats.lazy_logs import LazyLogs
 from tracemodel.formats.msprobe import layout, nesting
 from tracemodel.formats.msprobe.backward import BackwardReader
 from tracemodel.formats.msprobe.names import Name, parse_name, site_for
@@ -131,11 +133,9 @@ class _StepReader:
         return {key: self._parse(item, text) for key, item in items.items()}
 
     def _parse(self, item: object, text: str) -> Any:
-        try:
+        with within(text):
             # Not `dump_data_dir`: that is where the dump was made, and it may have been moved.
             return parse(item, self._dump.folder / layout.TENSORS)
-        except Damage as damage:
-            raise Damage(f"in {text}, {damage}") from None
 
 
 def _read_entries(file: Path, log: Log) -> dict[str, dict[str, Any]]:

@@ -9,7 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tracemodel.formats.foreign.documents import blaming, expect, read_document
+from tracemodel.formats.damage import blaming
+from tracemodel.formats.foreign.json_files import expect, read_document
 from tracemodel.log.source import Frame
 
 _FRAME = re.compile(r"File (.*?), line ([0-9]{1,9}), in (.*?),\s*(?:\n(.*))?", re.DOTALL)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tracemodel.formats.foreign import contents
-from tracemodel.formats.foreign.documents import opens_with
-from tracemodel.formats.foreign.staging import Stage, staging
+from tracemodel.formats.foreign.json_files import content_starts_with
+from tracemodel.formats.foreign.staging import Stage, file_names_in, staging
 from tracemodel.formats.msprobe import layout, stacks
 from tracemodel.formats.msprobe.describing import Describer
 from tracemodel.formats.msprobe.names import Name, operator_name
@@ -20,8 +19,7 @@ from tracemodel.log.log import Log
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE, Role, Site
 
-_OURS = r'"producer"\s*:\s*"tracemodel"'
-_DATA_NAME = re.compile(rb'"data_name":\s*"([^"/\\]+\.pt)"')
+_WRITTEN_BY_US = r'"producer"\s*:\s*"tracemodel"'
 
 
 def write(log: Log, folder: Path) -> None:
@@ -185,7 +183,7 @@ def _earlier_dumps(folder: Path, rank: int) -> list[layout.Dump]:
     dumps = [dump for dump in layout.dumps_at(folder) if dump.rank == rank]
     for dump in dumps:
         is_in_place = dump.folder.parent.parent == folder.absolute()
-        if not (is_in_place and opens_with(dump.folder / "dump.json", _OURS)):
+        if not (is_in_place and content_starts_with(dump.folder / "dump.json", _WRITTEN_BY_US)):
             raise TraceFormatError(
                 f"{dump.folder} holds a dump that saving here would overwrite or mix with. "
                 "Save to another folder."
@@ -195,5 +193,5 @@ def _earlier_dumps(folder: Path, rank: int) -> list[layout.Dump]:
 
 def _files_of(dump: layout.Dump) -> Iterator[Path]:
     yield from dump.files.values()
-    for name in _DATA_NAME.findall(dump.files["dump"].read_bytes()):
-        yield dump.folder / layout.TENSORS / name.decode("latin-1")
+    for name in file_names_in(dump.files["dump"], "data_name", ".pt"):
+        yield dump.folder / layout.TENSORS / name

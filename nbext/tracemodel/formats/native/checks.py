@@ -2,59 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tracemodel.log.errors import TraceFormatError
+from tracemodel.formats.damage import Damage
 
 Check: TypeAlias = Callable[[Any], Any]
 
 LARGEST_INTEGER = 2**63 - 1
 
 
-class Invalid(Exception):
-    """Content that breaks the format. `blaming` adds the file's name."""
-
-    def __init__(self, cause: str) -> None:
-        self.cause = cause
-        self.place = ""
-
-    def __str__(self) -> str:
-        return f"{self.place.lstrip('.')[:200]} {self.cause}".lstrip()
-
-
-@contextmanager
-def blaming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except Invalid as error:
-        raise TraceFormatError(f"{file} cannot be read: {error}.") from None
-    except FileNotFoundError:
-        raise TraceFormatError(f"{file} is missing: it was deleted or saved over.") from None
-    except OSError as error:
-        raise TraceFormatError(f"{file} cannot be read: {error.strerror or error}.") from error
-
-
-def parse(data: bytes) -> Any:
-    try:
-        return json.loads(data)
-    except RecursionError:
-        raise Invalid("its JSON is nested too deeply") from None
-    except ValueError as error:
-        raise Invalid(f"it is truncated, or is not JSON ({error})") from None
-
-
 def within_limit(size: int, limit: int, unit: str = "bytes") -> None:
     if size > limit:
-        raise Invalid(f"it has {size:,} {unit}, past the limit of {limit:,}")
+        raise Damage(f"it has {size:,} {unit}, past the limit of {limit:,}")
 
 
-def expected(what: str, found: object) -> Invalid:
-    return Invalid(f"should be {what}, not {reprlib.repr(found)}")
+def expected(what: str, found: object) -> Damage:
+    return Damage(f"should be {what}, not {reprlib.repr(found)}")
 
 
 def text(found: Any) -> str:
@@ -132,7 +97,7 @@ def record(build: Callable[..., Any], /, **fields: Check) -> Check:
 
     def check(found: Any) -> Any:
         if missing := fields.keys() - _object(found).keys():
-            raise Invalid(f"lacks the field {min(missing)!r}")
+            raise Damage(f"lacks the field {min(missing)!r}")
         return build(**{name: _at(name, inner, found[name]) for name, inner in fields.items()})
 
     return check
@@ -147,6 +112,6 @@ def _object(found: Any) -> dict[str, Any]:
 def _at(key: int | str, check: Check, found: Any) -> Any:
     try:
         return check(found)
-    except Invalid as error:
+    except Damage as error:
         error.place = (f"[{key}]" if isinstance(key, int) else f".{key}") + error.place
         raise

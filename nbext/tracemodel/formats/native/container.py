@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
+from tracemodel.formats.damage import Damage, parse_json
 from tracemodel.formats.native import checks
-from tracemodel.formats.native.checks import Invalid
 from tracemodel.formats.native.files import Bytes
 
 LARGEST_HEADER = 100_000_000
@@ -73,9 +73,9 @@ class Header:
     def __init__(self, stream: BinaryIO, size: int) -> None:
         length = int.from_bytes(stream.read(8), "little")
         if length > min(size - 8, LARGEST_HEADER):
-            raise Invalid("it is not a safetensors file")
+            raise Damage("it is not a safetensors file")
         self.entries: dict[str, Any] = checks.mapping(lambda entry: entry)(
-            checks.parse(stream.read(length))
+            parse_json(stream.read(length))
         )
         self._start, self._size = 8 + length, size
 
@@ -84,5 +84,5 @@ class Header:
         start, end = (self._start + offset for offset in entry["data_offsets"])
         dtype, shape = entry["dtype"], entry["shape"]
         if end > self._size or end - start != math.prod(shape) * _WIDTHS[dtype]:
-            raise Invalid(f"the bytes of {key} do not match its shape")
+            raise Damage(f"the bytes of {key} do not match its shape")
         return Location(dtype, shape, start, end)

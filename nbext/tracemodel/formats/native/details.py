@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tracemodel.formats.damage import Damage
 from tracemodel.formats.native import checks
 from tracemodel.formats.native.checks import (
     Check,
-    Invalid,
     array,
     boolean,
     integer,
@@ -98,7 +98,7 @@ def fill_lists(log: Log, document: Any) -> dict[str, int]:
     for name in ("names", "signatures", "forms"):
         for number, item in enumerate(lists[name]):
             if getattr(log, name).add(item) != number:
-                raise Invalid(f"{name}[{number}] repeats an earlier item")
+                raise Damage(f"{name}[{number}] repeats an earlier item")
     return {name: len(items) for name, items in lists.items()}
 
 
@@ -111,7 +111,7 @@ def fill_events(log: Log, document: Any, lengths: Mapping[str, int]) -> None:
     log.store.why_missing = events["why_missing"]
     origins = {failure.origin for failure in log.failures.values()} - {NONE}
     if unexplained := origins.union(log.crashes) - log.failures.keys():
-        raise Invalid(f"call {min(unexplained)} is said to have raised, but is not in failures")
+        raise Damage(f"call {min(unexplained)} is said to have raised, but is not in failures")
 
 
 def _events_check(lengths: Mapping[str, int]) -> Check:
@@ -173,7 +173,7 @@ def _form(found: Any, depth: int = 0) -> Form:
     if found is None or isinstance(found, str):
         return found
     if depth >= DEEPEST_FORM:
-        raise Invalid(f"is nested past the limit of {DEEPEST_FORM} levels")
+        raise Damage(f"is nested past the limit of {DEEPEST_FORM} levels")
     match found:
         case [str(kind), list(entries)] if all(map(_is_entry, entries)):
             return kind, tuple([(key, _form(part, depth + 1)) for key, part in entries])

@@ -13,7 +13,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import xxhash
 
-from tracemodel.formats.native.checks import Invalid, parse, within_limit
+from tracemodel.formats.damage import Damage, parse_json
+from tracemodel.formats.native.checks import within_limit
 
 Bytes: TypeAlias = "bytes | memoryview | mmap.mmap"
 
@@ -55,7 +56,7 @@ def holds_trace(folder: Path) -> bool:
 def has_our_manifest(folder: Path) -> bool:
     try:
         document = read_json(folder / MANIFEST, LARGEST_MANIFEST)
-    except (Invalid, OSError):
+    except (Damage, OSError):
         return False
     return isinstance(document, dict) and document.get("format") == "tracemodel"
 
@@ -72,18 +73,18 @@ def real(path: Path) -> Path:
 
 def size_of(file: Path) -> int:
     if leads_outside(file):
-        raise Invalid("it is a link that points outside the trace")
+        raise Damage("it is a link that points outside the trace")
     status = file.stat()
     # Opening a pipe would wait forever.
     if not stat.S_ISREG(status.st_mode):
-        raise Invalid("it is not a regular file")
+        raise Damage("it is not a regular file")
     return status.st_size
 
 
 def check_size(file: Path, size: int) -> None:
     if (found := size_of(file)) != size:
         cause = "truncated" if found < size else "not the file that was saved"
-        raise Invalid(f"it is {cause}, with {found:,} bytes instead of {size:,}")
+        raise Damage(f"it is {cause}, with {found:,} bytes instead of {size:,}")
 
 
 def open_checked(file: Path, size: int) -> BinaryIO:
@@ -93,7 +94,7 @@ def open_checked(file: Path, size: int) -> BinaryIO:
 
 def read_json(file: Path, limit: int) -> Any:
     within_limit(size_of(file), limit)
-    return parse(file.read_bytes())
+    return parse_json(file.read_bytes())
 
 
 def json_bytes(document: object, indent: int | None = None) -> bytes:

@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracemodel.formats.damage import Damage, blaming
 from tracemodel.formats.native import checks, files
-from tracemodel.formats.native.checks import Invalid, array, blaming, integer, record, text
+from tracemodel.formats.native.checks import array, integer, record, text
 from tracemodel.formats.native.files import Entry
 from tracemodel.formats.native.runs import Run, Span
 
@@ -53,9 +54,9 @@ def encode(manifest: Manifest) -> bytes:
 
 def decode(document: Any) -> Manifest:
     if not isinstance(document, dict) or document.get("format") != "tracemodel":
-        raise Invalid("it is not a file of tracemodel's")
+        raise Damage("it is not a file of tracemodel's")
     if (version := record(dict, version=integer(1))(document)["version"]) > VERSION:
-        raise Invalid(
+        raise Damage(
             f"it has format version {version}, which is newer than this release's {VERSION}. "
             "Upgrade tracemodel to open it"
         )
@@ -73,7 +74,7 @@ def decode(document: Any) -> Manifest:
         tensor_bytes=integer(),
     )(document)
     if manifest.rank >= manifest.world_size:
-        raise Invalid(f"a world of size {manifest.world_size} has no rank {manifest.rank}")
+        raise Damage(f"a world of size {manifest.world_size} has no rank {manifest.rank}")
     optional = checks.optional(document, details_checksum=text, span=_SPAN)
     return manifest._replace(**optional, digest=_digest(document))
 
@@ -82,7 +83,7 @@ def read(folder: Path) -> Manifest:
     file = folder / files.MANIFEST
     with blaming(file):
         if not file.is_symlink() and not file.exists():
-            raise Invalid("it is missing, so the save did not finish")
+            raise Damage("it is missing, so the save did not finish")
         return decode(files.read_json(file, files.LARGEST_MANIFEST))
 
 

@@ -6,10 +6,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+from tracemodel.formats.damage import Damage, blaming
+from tracemodel.formats.lazy_logs import LazyLogs
 from tracemodel.formats.native import checks, details, files, manifest, runs, tables, tensors
-from tracemodel.formats.native.checks import Invalid, blaming
 from tracemodel.formats.native.manifest import Manifest
 from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.log import Log
@@ -18,40 +20,29 @@ _MOST_LISTED = 8
 _CHECKSUM_DIFFERS = "it is damaged or was edited, as its checksum does not match"
 
 
-class Ranks(Mapping[int, Log]):
+class Ranks(LazyLogs):
     """The ranks of one run. Only their manifests have been read."""
 
     def __init__(self, found: dict[int, tuple[Path, Manifest]], problems: dict[int, str]) -> None:
-        self.world_size = next(iter(found.values()))[1].world_size
+        readers = {rank: partial(_read_log, *found[rank]) for rank in found}
+        super().__init__(readers, found[min(found)][1].world_size)
         self.problems = problems
         """Why a rank is absent, and why one that was asked for could not be opened."""
         self._found = found
-        self._logs: dict[int, Log] = {}
 
     def __getitem__(self, rank: int) -> Log:
         """Raises `TraceFormatError` if the rank turns out to be damaged."""
-        if rank not in self._logs:
-            try:
-                self._logs[rank] = _read_log(*self._found[rank])
-            except TraceFormatError as error:
-                self.problems[rank] = str(error)
-                raise
-        return self._logs[rank]
-
-    def __contains__(self, rank: object) -> bool:
-        return rank in self._found
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._found)
-
-    def __len__(self) -> int:
-        return len(self._found)
+        try:
+            return super().__getitem__(rank)
+        except TraceFormatError as error:
+            self.problems[rank] = str(error)
+            raise
 
     def notices(self) -> list[str]:
         return notices_of(self.problems)
 
     def digest(self, rank: int) -> object:
-        """What `write` was given, unchecked."""
+        """What `write` was given, or `None` if it has changed since."""
         return self._found[rank][1].digest
 
 
@@ -60,7 +51,7 @@ def notices_of(problems: Mapping[int, str]) -> list[str]:
     ranks = defaultdict(list)
     for rank, problem in sorted(problems.items()):
         ranks[problem].append(rank)
-    return [f"{_naming(ranks[problem])} left out: {problem}" for problem in ranks]
+    return [f"{_subject_for(ranks[problem])} left out: {problem}" for problem in ranks]
 
 
 def recognizes(path: Path) -> bool:
@@ -84,11 +75,11 @@ def _read_ranks(folders: dict[int, Path]) -> Ranks:
     manifests: dict[int, Manifest] = {}
     problems: dict[int, str] = {}
     for rank, folder in folders.items():
-        with _noting(problems, rank):
+        with _recording_problem(problems, rank):
             manifests[rank] = _manifest_of(rank, folder)
     found, latest = {}, _latest_run(manifests) if manifests else {}
     for rank, one in latest.items():
-        with _noting(problems, rank):
+        with _recording_problem(problems, rank):
             _check_files(folders[rank], one)
             found[rank] = folders[rank], one
     if not found:
@@ -105,7 +96,7 @@ def _read_ranks(folders: dict[int, Path]) -> Ranks:
 
 
 @contextmanager
-def _noting(problems: dict[int, str], rank: int) -> Iterator[None]:
+def _recording_problem(problems: dict[int, str], rank: int) -> Iterator[None]:
     try:
         yield
     except TraceFormatError as error:
@@ -115,10 +106,10 @@ def _noting(problems: dict[int, str], rank: int) -> Iterator[None]:
 def _manifest_of(rank: int, folder: Path) -> Manifest:
     with blaming(folder):
         if files.leads_outside(folder):
-            raise Invalid("it is a link that points outside the trace")
+            raise Damage("it is a link that points outside the trace")
         found = manifest.read(folder)
         if found.rank != rank:
-            raise Invalid(f"it holds rank {found.rank}")
+            raise Damage(f"it holds rank {found.rank}")
     return found
 
 
@@ -166,7 +157,7 @@ def _read_log(folder: Path, found: Manifest) -> Log:
 def _read_details(file: Path, found: Manifest) -> object:
     document = files.read_json(file, details.LARGEST_FILE)
     if found.details_checksum not in (None, files.json_checksum(document)):
-        raise Invalid(_CHECKSUM_DIFFERS)
+        raise Damage(_CHECKSUM_DIFFERS)
     return document
 
 
@@ -174,11 +165,11 @@ def _read_tables(file: Path, found: Manifest) -> tables.Tables:
     with files.open_checked(file, found.tables.size) as stream:
         data = stream.read()
     if files.checksum([data]) != found.tables_checksum:
-        raise Invalid(_CHECKSUM_DIFFERS)
+        raise Damage(_CHECKSUM_DIFFERS)
     return tables.decode(data)
 
 
-def _naming(ranks: list[int]) -> str:
+def _subject_for(ranks: list[int]) -> str:
     if len(ranks) == 1:
         return f"Rank {ranks[0]} is"
     more = f" and {len(ranks) - _MOST_LISTED:,} more" if len(ranks) > _MOST_LISTED else ""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tracemodel.formats.damage import Damage
 from tracemodel.formats.native import checks, container
-from tracemodel.formats.native.checks import Invalid
 from tracemodel.formats.native.files import Bytes
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE
@@ -118,7 +118,7 @@ def lengths_of(tables: Tables) -> dict[str, int]:
     for name, columns in tables.items():
         lengths[name], *others = {len(cells) for cells in columns.values()}
         if others:
-            raise Invalid(f"the columns of {name} differ in length")
+            raise Damage(f"the columns of {name} differ in length")
         checks.within_limit(lengths[name], MOST_ROWS, name)
     return lengths
 
@@ -138,13 +138,13 @@ def validate(tables: Tables, lengths: Mapping[str, int]) -> None:
                 _refuse(wrong, cells, f"{name}.{column}", f"from {rule.lowest} to {rule.highest}")
     kept = tables["kept"]["value"]
     if (kept[1:] <= kept[:-1]).any():
-        raise Invalid("kept.value should be in ascending order")
+        raise Damage("kept.value should be in ascending order")
 
 
 def _refuse(wrong: NDArray[np.bool_], cells: NDArray[Any], key: str, right: str) -> None:
     if wrong.any():
         row = int(wrong.argmax())
-        raise Invalid(f"{key}[{row}] should be {right}, not {cells[row]}")
+        raise Damage(f"{key}[{row}] should be {right}, not {cells[row]}")
 
 
 def _tables_in(log: Log) -> dict[str, Table[Any]]:
@@ -162,5 +162,5 @@ def _read_column(data: bytes, header: container.Header, key: str, rule: object) 
     dtype, shape, start, _ = header.locate(key)
     allowed = [rule] if isinstance(rule, str) else list(_SIGNED)
     if dtype not in allowed or len(shape) != 1:
-        raise Invalid(f"{key} should be a vector of {' or '.join(allowed)}, not {dtype}{[*shape]}")
+        raise Damage(f"{key} should be a vector of {' or '.join(allowed)}, not {dtype}{[*shape]}")
     return np.frombuffer(data, _DTYPES[dtype], shape[0], start)

@@ -15,8 +15,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from tracemodel.formats.damage import Damage, blaming
 from tracemodel.formats.native import container, files
-from tracemodel.formats.native.checks import Invalid, blaming
 from tracemodel.formats.native.container import Array
 from tracemodel.formats.native.files import Entry
 from tracemodel.formats.native.tables import Columns
@@ -135,7 +135,7 @@ class _Reader:
             }
         signature = self._signatures[self._values[value].signature]
         if _checksum(signature, _arrays_of(parts)) != checksum:
-            raise Invalid(f"it is damaged, as the checksum of value {value} does not match")
+            raise Damage(f"it is damaged, as the checksum of value {value} does not match")
         _check_parts(parts, signature)
         return parts
 
@@ -154,10 +154,10 @@ def _read_part(stream: BinaryIO, location: container.Location) -> Tensor:
     try:
         part = torch.empty(location.shape, dtype=_DTYPES[location.dtype], device="cpu")
     except (KeyError, RuntimeError) as error:
-        raise Invalid(f"no {location.dtype}{[*location.shape]} can be made ({error})") from None
+        raise Damage(f"no {location.dtype}{[*location.shape]} can be made ({error})") from None
     stream.seek(location.start)
     if stream.readinto(_memory_of(part)) != part.nbytes:  # type: ignore[attr-defined]
-        raise Invalid("it is truncated")
+        raise Damage("it is truncated")
     return part
 
 
@@ -165,10 +165,10 @@ def _check_parts(parts: Parts, signature: Signature) -> None:
     try:
         tensor = join(parts, signature)
     except Exception as error:
-        raise Invalid(f"its parts make no {signature.dtype} tensor ({error})") from None
+        raise Damage(f"its parts make no {signature.dtype} tensor ({error})") from None
     shape = signature.shape
     if not tensor.is_nested and shape is not None and None not in shape and tensor.shape != shape:
-        raise Invalid(f"it holds the shape {[*tensor.shape]} in place of {[*shape]}")
+        raise Damage(f"it holds the shape {[*tensor.shape]} in place of {[*shape]}")
 
 
 def _kept_arrays(store: TensorStore, value: int, signature: Signature) -> Arrays:

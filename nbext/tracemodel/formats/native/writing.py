@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tracemodel.formats.damage import Damage, parse_json
 from tracemodel.formats.native import (
     checks,
     details,
@@ -35,17 +36,17 @@ def write(log: Log, folder: Path, digest: object = None, *, among_files: bool = 
     own.mkdir(parents=True, exist_ok=True)
     with folders.locked(own):
         if not _came_from(log, own):
-            _sweep(own)
+            _remove_unlisted_files(own)
         try:
             _replace(log, run, own, digest)
-        except checks.Invalid as error:
+        except Damage as error:
             raise TraceFormatError(f"The trace cannot be saved: {error}.") from None
         except TensorUnavailable as error:
             raise TraceFormatError(
                 f"The trace cannot be saved, as a tensor is unreadable. {error} "
                 "After close(), a trace saves its summaries alone."
             ) from error
-        _sweep(own)
+        _remove_unlisted_files(own)
     if log.rank == 0 and own != root:
         folders.remove_ranks_from(root, log.world_size)
 
@@ -56,7 +57,7 @@ def _replace(log: Log, run: runs.Run, folder: Path, digest: object) -> None:
         written, kept = _write_data(log, run, stem)
         encoded = manifest.encode(written._replace(digest=digest))
         checks.within_limit(len(encoded), files.LARGEST_MANIFEST, "bytes in its manifest")
-        manifest.decode(checks.parse(encoded))
+        manifest.decode(parse_json(encoded))
         staged = files.write_durably(Path(f"{stem}-manifest.json"), [encoded])
     except BaseException:
         for file in folder.glob(f"{stem.name}-*"):
@@ -75,7 +76,7 @@ def _write_data(log: Log, run: runs.Run, stem: Path) -> tuple[Manifest, tables.C
     events, columns = details.events_of(log), tables.of_log(log)
     encoded_details = files.json_bytes(details.lists_of(log) | events)
     checks.within_limit(len(encoded_details), details.LARGEST_FILE, "bytes of details")
-    document = checks.parse(encoded_details)
+    document = parse_json(encoded_details)
     entries, columns["kept"] = tensors.write(log, values, stem)
     _validate(document, columns, len(entries))
     chunks = tables.encode(columns)
@@ -110,7 +111,7 @@ def _validate(document: object, columns: tables.Tables, file_count: int) -> None
     details.fill_events(scratch, document, lengths)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_unlisted_files(folder: Path) -> None:
     """Remove the files of replaced and unfinished saves, unless it is unclear which those are."""
     with suppress(TraceFormatError, OSError):
         finished = os.path.lexists(folder / files.MANIFEST)

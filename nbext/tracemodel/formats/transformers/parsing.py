@@ -11,9 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from tracemodel.formats.damage import Damage
 from tracemodel.formats.foreign import statistics
-from tracemodel.formats.foreign.documents import Damage, expect
-from tracemodel.formats.foreign.dumped import Dumped, signature_from, with_file
+from tracemodel.formats.foreign.dumped import DumpedTensor, signature_from, with_file
+from tracemodel.formats.foreign.json_files import expect
 from tracemodel.formats.transformers.printing import STATISTICS
 from tracemodel.log.packing import dtype_named
 from tracemodel.log.rows import Signature
@@ -27,7 +28,7 @@ FileFinder = Callable[[str], Path | None]
 
 
 def parse(item: Any, find_file: FileFinder) -> Any:
-    """The same nesting, with a `Dumped` for each tensor."""
+    """The same nesting, with a `DumpedTensor` for each tensor."""
     if isinstance(item, list):
         return [parse(part, find_file) for part in item]
     if not isinstance(item, dict):
@@ -47,12 +48,12 @@ def is_tensor(item: dict[str, Any]) -> bool:
     return is_printed and str(item.get("dtype")).startswith("torch.")
 
 
-def _tensor(entry: dict[str, Any], find_file: FileFinder) -> Dumped:
+def _tensor(entry: dict[str, Any], find_file: FileFinder) -> DumpedTensor:
     dtype = expect(entry.get("dtype"), str, "a tensor's dtype")
     signature = signature_from(_shape(expect(entry.get("shape"), str, "a tensor's shape")), dtype)
     cells = {name: _statistic(entry[name], name) for name in STATISTICS if name in entry}
     plain = {name: cell for name, cell in cells.items() if cell is not None}
-    dumped = Dumped(signature, statistics.summary_from(plain, signature.dtype))
+    dumped = DumpedTensor(signature, statistics.summary_from(plain, signature.dtype))
     value = entry.get("value")
     if isinstance(value, str):
         return with_file(dumped, find_file(value), _load)
@@ -77,14 +78,14 @@ def _statistic(text: object, name: str) -> float | None:
     return None if match[1] == "..." else float(match[1])
 
 
-def _with_printed(dumped: Dumped, text: str) -> Dumped:
+def _with_printed(dumped: DumpedTensor, text: str) -> DumpedTensor:
     """A full print counts the NaN, and is exact for integers. Printed floats are rounded."""
     tensor = _printed_tensor(text, dumped.signature)
     if tensor is None:
         return dumped
     if statistics.is_whole(dumped.signature.dtype):
-        return Dumped(dumped.signature, dumped.summary, tensor.clone)
-    return Dumped(dumped.signature, statistics.measure(tensor), checksum=text)
+        return DumpedTensor(dumped.signature, dumped.summary, tensor.clone)
+    return DumpedTensor(dumped.signature, statistics.measure(tensor), checksum=text)
 
 
 def _printed_tensor(text: str, signature: Signature) -> Tensor | None:

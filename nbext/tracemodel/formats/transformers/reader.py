@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tracemodel.formats.damage import blaming, within
 from tracemodel.formats.foreign.builder import LogBuilder
-from tracemodel.formats.foreign.documents import (
-    LazyLogs,
-    blaming,
+from tracemodel.formats.foreign.dumped import file_within
+from tracemodel.formats.foreign.json_files import (
+    content_starts_with,
     expect,
-    opens_with,
     read_document,
 )
-from tracemodel.formats.foreign.dumped import file_within
+from tracemodel.formats.lazy_logs import LazyLogs
 from tracemodel.formats.transformers import layout, parsing
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Failure, Site
@@ -27,6 +27,10 @@ _WHY_MISSING = (
     "writes with use_repr=False, unless a later call of the same module overwrote them; "
     "load the folder or its FULL_TENSORS file."
 )
+_REORDERED = (
+    "The keys of the dump were reordered, so where a module returned named tensors, call.output "
+    "may not be the first of them. Use the files that the debugger wrote."
+)
 _RANK = re.compile(r"rank([0-9]+)")
 
 
@@ -34,7 +38,7 @@ def recognizes(path: Path) -> bool:
     if path.is_dir():
         return bool(_trees_by_rank(path))
     start = r'"(module_path|children|inputs)"\s*:'
-    return layout.stem_of(path) is not None or opens_with(path, start)
+    return layout.stem_of(path) is not None or content_starts_with(path, start)
 
 
 def read(path: Path) -> Mapping[int, Log]:
@@ -61,6 +65,8 @@ def _read_trees(files: list[Path]) -> Log:
             root = expect(tree.get("module_path"), str, "module_path")
             _TreeReader(builder, file, tree, steps[root]).add(tree, NONE)
         steps[root] += 1
+        if next(iter(tree)) != "module_path":
+            builder.log.notify(_REORDERED)
     return builder.log
 
 
@@ -70,7 +76,7 @@ class _TreeReader:
         self._folder = file.parent
         self._step = step
         self._mentions = Counter(_files_named_in(tree))
-        self._parent_outputs = iter(_parent_outputs(file, tree))
+        self._parent_outputs = iter(_parent_outputs(file, tree, builder.log))
 
     def add(self, node: dict[str, Any], parent: int) -> int:
         name = expect(node.get("module_path"), str, "module_path")
@@ -83,7 +89,7 @@ class _TreeReader:
         self._add_inputs(call, expect(node.get("inputs", {}), dict, f"the inputs of {name}"), name)
         calls = [self.add(expect(one, dict, f"a child of {name}"), call) for one in children]
         if node.get("outputs") is not None:
-            output = parsing.parse(node["outputs"], self._find_file)
+            output = self._parse(node["outputs"], name)
         if output is not None:
             self._builder.add_output(call, output)
         elif "error" not in node:
@@ -95,9 +101,13 @@ class _TreeReader:
     def _add_inputs(self, call: int, inputs: dict[str, Any], name: str) -> None:
         args = expect(inputs.get("args", []), list, f"the args of {name}")
         kwargs = expect(inputs.get("kwargs", {}), dict, f"the kwargs of {name}")
-        positional = parsing.parse(args, self._find_file)
-        named = {key: parsing.parse(item, self._find_file) for key, item in kwargs.items()}
+        positional = self._parse(args, name)
+        named = {key: self._parse(item, name) for key, item in kwargs.items()}
         self._builder.add_inputs(call, positional, named)
+
+    def _parse(self, item: object, name: str) -> Any:
+        with within(name):
+            return parsing.parse(item, self._find_file)
 
     def _add_failure(self, call: int, error: str, children: list[int]) -> None:
         log, (kind, _, message) = self._builder.log, error.partition(": ")
@@ -124,10 +134,17 @@ def _files_named_in(item: object) -> Iterator[str]:
             yield from _files_named_in(part)
 
 
-def _parent_outputs(tree_file: Path, tree: dict[str, Any]) -> list[Any]:
+def _parent_outputs(tree_file: Path, tree: dict[str, Any], log: Log) -> list[Any]:
     file = layout.parents_file(tree_file.parent, layout.stem_of(tree_file) or "")
-    document = read_document(file) if file.is_file() else {}
-    if not document or document.get("tree") != layout.digest_of(tree):
+    if not file.is_file():
+        return []
+    document = read_document(file)
+    if document.get("tree") != layout.digest_of(tree):
+        if tree_file.name.endswith(layout.FULL):
+            log.notify(
+                f"The outputs in {layout.PARENTS_FOLDER} were left out, as the tree was "
+                "overwritten or edited after they were written."
+            )
         return []
     with blaming(file):
         calls = expect(document.get("calls"), list, "calls")

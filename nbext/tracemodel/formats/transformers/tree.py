@@ -19,8 +19,8 @@ from tracemodel.log.rows import NONE
 class Printed(contents.Held):
     """A tensor that was printed while it was alive, with its own strides and device."""
 
-    lines: list[str] | None
-    statistics: dict[str, str] | None
+    lines: list[str] | None = None
+    statistics: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +11,12 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tracemodel.formats.foreign.contents import Held, dense_tensor
-from tracemodel.formats.foreign.staging import Stage, harmless, staging
+from tracemodel.formats.foreign.staging import Stage, file_names_in, safe_name, staging
 from tracemodel.formats.transformers import layout, printing
 from tracemodel.formats.transformers.tree import Node, Printed, Transcript, pruned_away, trees_of
 from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.log import Log
 from tracemodel.log.progress import progress
-
-_FILE_VALUE = re.compile(rb'"value":\s*"\./([^"/\\]+\.safetensors)"')
 
 
 class _TensorEntry(dict[str, Any]):
@@ -50,11 +47,11 @@ def write_trees(
 ) -> None:
     """One pair of trees for each outermost call. They replace those of the same classes."""
     trees = trees_of(log, transcript)
-    suffixes = _suffixes({tree: harmless(tree.class_name) for tree in trees}, ".")
+    suffixes = _suffixes({tree: safe_name(tree.class_name) for tree in trees}, ".")
     with staging(folder) as stage:
         for tree in progress(trees, len(trees), "Saving"):
             _TreeWriter(log, stage, tree, suffixes[tree], prune=prune, use_repr=use_repr).write()
-        classes = {harmless(tree.class_name) for tree in trees}
+        classes = {safe_name(tree.class_name) for tree in trees}
         stage.publish([file for name in classes for file in _earlier_files(folder, name)])
 
 
@@ -137,24 +134,27 @@ class _TreeWriter:
     def _tensor(self, held: Held, place: _Place) -> _TensorEntry:
         value = self._log.slots[held.slot].value
         signature, tensor = self._log.signature_of(value), dense_tensor(self._log, value)
-        printed = held if isinstance(held, Printed) else Printed(held.slot, None, None)
+        printed = held if isinstance(held, Printed) else Printed(held.slot)
         shape = "?" if signature.shape is None else list(signature.shape)
         entry = _TensorEntry(shape=f"torch.Size({shape})", dtype=f"torch.{signature.dtype}")
         shown = printed.lines or (None if tensor is None else self._file(tensor, place))
         if shown is not None:
             entry["value"] = shown
-        statistics = printed.statistics
-        if statistics is None and tensor is not None:
-            statistics = printing.statistics_of(tensor)
-        entry.update(statistics or printing.statistics_from(self._log.values[value], signature))
+        entry.update(printed.statistics or self._statistics(value, tensor))
         return entry
 
-    def _file(self, tensor: Tensor, place: _Place) -> str | list[str]:
+    def _statistics(self, value: int, tensor: Tensor | None) -> dict[str, str]:
+        measured = None if tensor is None else printing.statistics_of(tensor)
+        row, signature = self._log.values[value], self._log.signature_of(value)
+        scalars = measured or printing.statistics_from(row, signature)
+        return {name: printing.scientific_repr(scalar) for name, scalar in scalars.items()}
+
+    def _file(self, tensor: Tensor, place: _Place) -> str | list[str] | None:
         try:
             data = save({"data": tensor})
         except (KeyError, ValueError):
-            # safetensors lacks the dtype.
-            return printing.printed_lines(tensor)
+            # safetensors lacks the dtype. torch cannot even print most of those.
+            return repr(tensor).splitlines() if tensor.is_complex() else None
         file = self._stage.reserve(*place)
         file.write_bytes(data)
         return f"./{file.name}"
@@ -176,6 +176,6 @@ def _earlier_files(folder: Path, class_name: str) -> Iterator[Path]:
         yield folder / (stem + layout.SUMMARY)
         for index in (folder / (stem + layout.FULL), layout.parents_file(folder, stem)):
             if index.is_file():
-                names = (name.decode("latin-1") for name in _FILE_VALUE.findall(index.read_bytes()))
+                names = file_names_in(index, "value", ".safetensors")
                 yield from (index.parent / name for name in names if name.startswith(class_name))
                 yield index

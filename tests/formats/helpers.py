@@ -1,9 +1,13 @@
-"""Other tools' files for tests: the real samples, and copies saved in other ways."""
+"""What the tests of the formats share: samples, edited files, and child processes."""
 
 import json
+import os
+import resource
 from pathlib import Path
 
 import pytest
+
+from tracemodel import TraceFormatError
 
 _SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 
@@ -37,6 +41,30 @@ def edit(file, change):
 
 def contents_of(folder):
     return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
+def in_child(work):
+    """Returns the child's id. Its exit code is what `work` returns, or 1 if that raises."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(work() or 0)
+        finally:
+            os._exit(1)
+    return child
+
+
+def exit_code(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def errno_on_a_full_disk(save, largest_file):
+    def attempt():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+        with pytest.raises(TraceFormatError, match=r"could not be saved.*too large") as caught:
+            save()
+        return caught.value.errno
+
+    return exit_code(in_child(attempt))
 
 
 def outline(run):
