@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from functools import partial
+from itertools import compress, count, repeat
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from torch import nn
 
 from tracemodel.capture.surroundings import attributes_of
 
-OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+INSTANCE_CODE = ("_compiled_call_impl", "forward")
+OF_EVERY_MODULE = frozenset((*vars(nn.Module()), *INSTANCE_CODE))
 _HOOK_TABLES = sorted(one for one in OF_EVERY_MODULE if "forward" in one and one.endswith("hooks"))
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _CODE = (FunctionType, MethodType, partial)
@@ -38,14 +40,28 @@ class Variable(NamedTuple):
             self.holder[self.name] = self.value
 
 
-def code_of(module: nn.Module, classes: dict[type, object]) -> Code:
-    """`classes` remembers the part that is the same for every module of a class."""
+def code_of(module: nn.Module, classes: dict[type, Code]) -> Code:
+    """`classes` remembers the code of a module that has no hooks or functions of its own."""
     kind, attributes = type(module), vars(module)
-    if kind not in classes:
-        classes[kind] = _codes([_member(kind, "forward")], kind)
     own = [one for one in attributes.values() if type(one) in _CODE]
-    hooks = [tuple(attributes.get(name, ())) for name in _HOOK_TABLES]
-    return classes[kind], own and _codes(own, kind), hooks, id(attributes.get("forward"))
+    hooks = [number for name in _HOOK_TABLES for number in attributes.get(name, ())]
+    if own or hooks or "forward" in attributes:
+        return _class_code(kind, classes), _codes(own, kind), hooks, id(attributes.get("forward"))
+    return _class_code(kind, classes)
+
+
+def codes_of(
+    modules: list[nn.Module], suspects: Iterable[int], classes: dict[type, Code]
+) -> list[Code]:
+    """`code_of` in bulk. `suspects` are the positions of those that may hold a function."""
+    kinds, tables = list(map(type, modules)), list(map(vars, modules))
+    usual = {kind: _class_code(kind, classes) for kind in set(kinds)}
+    codes, unusual = list(map(usual.__getitem__, kinds)), set(suspects)
+    for name in _HOOK_TABLES:
+        unusual.update(compress(count(), map(dict.get, tables, repeat(name))))
+    for position in unusual:
+        codes[position] = code_of(modules[position], classes)
+    return codes
 
 
 def variables_of(modules: Iterable[nn.Module], others: Iterable[object]) -> dict[str, Variable]:
@@ -66,6 +82,12 @@ def variables_of(modules: Iterable[nn.Module], others: Iterable[object]) -> dict
 def hooks_of(modules: Iterable[nn.Module]) -> list[object]:
     tables = (vars(module).get(name, {}) for module in modules for name in _HOOK_TABLES)
     return [hook for table in tables for hook in table.values()]
+
+
+def _class_code(kind: type, classes: dict[type, Code]) -> Code:
+    if kind not in classes:
+        classes[kind] = (_codes([_member(kind, "forward")], kind),)
+    return classes[kind]
 
 
 def _codes(starts: Iterable[object], kind: type) -> frozenset[CodeType]:

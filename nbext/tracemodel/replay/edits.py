@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from tracemodel.capture import torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.replay import restoring
-from tracemodel.replay.code_reading import code_of
-from tracemodel.replay.freezing import Frozen, freeze
-from tracemodel.replay.reaching import Stamp, fingerprint_of, stamp_of
-from tracemodel.replay.state import LARGEST_OBJECT, History, State, Uncopied, Weight
+from tracemodel.replay.code_reading import Code, code_of
+from tracemodel.replay.copying import LARGEST_OBJECT
+from tracemodel.replay.freezing import Frozen, freeze, is_same_part
+from tracemodel.replay.history import History
+from tracemodel.replay.stamping import Stamp, fingerprint_of, stamp_of
+from tracemodel.replay.state import State, Uncopied, Weight
 from tracemodel.replay.tensors import KeptTensor
 
 
@@ -37,11 +39,11 @@ def was_edited(
     parts = restoring.members_now(history.module, state)
     restored = restoring.state_keys(history, state, parts) | history.lazy
     parts = {path: part for path, part in parts.items() if id(part) in scope}
-    classes: dict[type, object] = {}
+    codes, classes = history.code_by_path(), dict[type, Code]()
     return any(
         _is_rebuilt(path, part, state)
         or _has_other_weights(path, part, state, but)
-        or (path in history.code and history.code[path] != code_of(part, classes))
+        or (path in codes and codes[path] != code_of(part, classes))
         for path, part in parts.items()
     ) or any(
         not _is_same(held, restoring.get(parts[path], name))
@@ -81,7 +83,7 @@ def _is_same(held: object, item: object) -> bool:
         return item is held.parameter
     if isinstance(held, Frozen):
         return _is_same_object(held, item)
-    return held is item or (type(held) is type(item) and held == item)
+    return is_same_part(held, item)
 
 
 def _is_same_object(held: Frozen, item: object) -> bool:

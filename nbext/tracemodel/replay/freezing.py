@@ -9,8 +9,9 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 from tracemodel.capture.modules import is_transparent, unwrapped
 from tracemodel.replay.reaching import reachable
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+_BY_IDENTITY = (type, nn.Module, Tensor, enum.Enum, weakref.ref, io.TextIOBase, types.ModuleType)
 _SHARED = (
     *(type, types.ModuleType, types.FunctionType, types.NoneType),
     *(nn.Module, enum.Enum, weakref.ref, io.TextIOBase, torch.dtype, torch.layout, torch.device),
@@ -33,21 +34,20 @@ class TooLarge(Exception):
         return "it is too large"
 
 
-class Frozen(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Frozen:
     data: bytes
-    parts: tuple[Any, ...]
+    parts: tuple[Any, ...] = ()
     """What stands for each tensor, and the objects that are shared with the original."""
+    modules: tuple[nn.Module, ...] = ()
+    """Those among `parts`, without the functions in disguise, which have no state."""
     omitted: tuple[str, ...] = ()
     """The tensors that a class's own way of pickling left out."""
 
-    def modules(self) -> list[nn.Module]:
-        """Without the functions in disguise, which have no state."""
-        found = []
-        for part in self.parts:
-            owner: Any = part.__self__ if type(part) is types.MethodType else part
-            if issubclass(type(owner), nn.Module) and not is_transparent(unwrapped(owner)):
-                found.append(unwrapped(owner))
-        return found
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, Frozen) and self.data == other.data):
+            return False
+        return all(map(is_same_part, self.parts, other.parts))
 
     def thaw(self, revive: Callable[[Any], Any] = lambda part: part) -> Any:
         """A new copy. `revive` is given each of `parts`."""
@@ -56,15 +56,27 @@ class Frozen(NamedTuple):
         return unpickler.load()
 
 
+_EMPTY: dict[type, Frozen] = {
+    kind: Frozen(pickle.dumps(kind(), pickle.HIGHEST_PROTOCOL)) for kind in (list, dict, set)
+}
+
+
 def freeze(item: object, replace: Callable[[Tensor], object], limit: float) -> Frozen:
     """Raises `TooLarge` past `limit` bytes besides the tensors, and whatever pickling raises."""
-    if type(item) in _PLAIN and not item:
-        return Frozen(pickle.dumps(item, pickle.HIGHEST_PROTOCOL), ())
+    if type(item) in _EMPTY and not item:
+        return _EMPTY[type(item)]
     file = _Bounded(limit)
     pickler = _Pickler(file, replace)
     pickler.dump(item)
     omitted = pickler.omitted() if pickler.self_pickling else ()
-    return Frozen(b"".join(file.chunks), tuple(pickler.parts), omitted)
+    return Frozen(b"".join(file.chunks), tuple(pickler.parts), tuple(pickler.modules), omitted)
+
+
+def is_same_part(one: object, other: object) -> bool:
+    """Never by an `__eq__` of the user's, which may do anything."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    return not issubclass(type(one), _BY_IDENTITY) and one == other
 
 
 class _Bounded:
@@ -81,34 +93,41 @@ class _Bounded:
 
 
 class _Pickler(pickle.Pickler):
+    """Unlike `persistent_id`, `reducer_override` is not called for every number and string."""
+
     def __init__(self, file: _Bounded, replace: Callable[[Tensor], object]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.parts: list[object] = []
-        self._file = file
+        self.modules: list[nn.Module] = []
         self.self_pickling: list[object] = []
+        self._file = file
         self._replace = replace
-        self._numbers: dict[int, tuple[int, object]] = {}
-
-    def persistent_id(self, item: Any) -> int | None:
-        kind = type(item)
-        if kind in _PLAIN:
-            return None
-        if id(item) not in self._numbers:
-            is_tensor = issubclass(kind, Tensor)
-            if not (is_tensor or _is_shared(item)):
-                return None
-            self._numbers[id(item)] = len(self.parts), item
-            self.parts.append(self._replace(item) if is_tensor else item)
-        return self._numbers[id(item)][0]
+        self._tensors: set[int] = set()
 
     def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, torch.Generator):
+        if item is _part:
+            return NotImplemented
+        if issubclass(type(item), Tensor):
+            self._tensors.add(id(item))
+            self.parts.append(self._replace(item))
+        elif _is_shared(item):
+            self.parts.append(item)
+            owner: Any = item.__self__ if type(item) is types.MethodType else item
+            if issubclass(type(owner), nn.Module) and not is_transparent(unwrapped(owner)):
+                self.modules.append(unwrapped(owner))
+        else:
+            return self._reduce(item)
+        return _part, (len(self.parts) - 1,)
+
+    def _reduce(self, item: Any) -> Any:
+        kind = type(item)
+        if issubclass(kind, torch.Generator):
             # Its own way makes a tensor, which would be taken for one of the user's.
             return _generator, (item.device, item.get_state().numpy())
-        if isinstance(item, np.ndarray) and item.nbytes > self._file.room:
+        if issubclass(kind, np.ndarray) and item.nbytes > self._file.room:
             # A memory-mapped file would be read whole before its first byte is written.
             raise TooLarge
-        if _pickles_itself(type(item)):  # type: ignore[arg-type]
+        if _pickles_itself(kind):  # type: ignore[arg-type]
             self.self_pickling.append(item)
         return NotImplemented
 
@@ -117,15 +136,21 @@ class _Pickler(pickle.Pickler):
             name
             for one in self.self_pickling
             for name, item in reachable({type(one).__name__: one}, modules=False)
-            if issubclass(type(item), Tensor) and id(item) not in self._numbers
+            if issubclass(type(item), Tensor) and id(item) not in self._tensors
         )
 
 
 class _Unpickler(pickle.Unpickler):
     parts: list[object]
 
-    def persistent_load(self, number: int) -> object:
-        return self.parts[number]
+    def find_class(self, module: str, name: str) -> Any:
+        is_part = (module, name) == (__name__, _part.__name__)
+        return self.parts.__getitem__ if is_part else super().find_class(module, name)
+
+
+def _part(number: int) -> object:
+    """In a pickle, this stands for `parts.__getitem__`."""
+    raise NotImplementedError
 
 
 @lru_cache(maxsize=512)

@@ -10,21 +10,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, on_device, torch_private
+from tracemodel.capture import elements, torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.capture.surroundings import attributes_of
 from tracemodel.capture.torch_private import version_of
+from tracemodel.replay.stamping import fingerprint_of
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 MUTABLE = (dict, list, set, deque)
 _DEEPEST = 6
 """Levels of containers and objects searched beneath a module or an argument."""
 _MOST_ITEMS = 4096
-_WHOLE = 1 << 16
-"""Up to this many bytes, hashing all of a tensor costs about as much as slicing off its ends."""
-_SAMPLE = 512
-
-Stamp = tuple[int | None, int]
 
 
 def reachable(roots: Mapping[str, object], *, modules: bool = True) -> Iterator[tuple[str, Any]]:
@@ -84,32 +80,18 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if elements.is_ordinary(tensor) else id(tensor)
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """Quicker than `isinstance` alone, which runs Python code of torch's for a plain tensor."""
+    if type(tensor) is Tensor:
+        return False
+    return isinstance(tensor, nn.Parameter)
+
+
 def is_plain_array(item: Any) -> bool:
     """A NumPy array of numbers that can be written to, and that maps no file."""
     if type(item) is not np.ndarray or isinstance(item.base, np.memmap):
         return False
     return item.flags.writeable and not item.dtype.hasobject
-
-
-def fingerprint_of(tensor: Tensor) -> int:
-    """As the log's, but with a short cut for the usual tensor."""
-    with torch_private.without_function_modes():
-        if _is_on_host(tensor):
-            return elements.fingerprint_bytes(elements.memory_of(tensor))
-    return elements.fingerprint_of(tensor)
-
-
-def stamp_of(tensor: Tensor) -> Stamp:
-    """Cheap, and differs after nearly any edit: a count of writes and a hash of both ends."""
-    if not _is_on_host(tensor):
-        return version_of(tensor), id(tensor)
-    memory = elements.memory_of(tensor)
-    ends = memory if len(memory) <= _WHOLE else bytes(memory[:_SAMPLE]) + memory[-_SAMPLE:]
-    return version_of(tensor), elements.fingerprint_bytes(ends)
-
-
-def is_stamped_whole(tensor: Tensor) -> bool:
-    return _is_on_host(tensor) and tensor.nbytes <= _WHOLE
 
 
 def marks_of(roots: Mapping[str, object]) -> dict[str, object]:
@@ -133,8 +115,3 @@ def _mark(item: Any) -> object:
         return elements.fingerprint_bytes(item.tobytes())
     parts = content_of(item) if issubclass(type(item), MUTABLE) else [item]
     return [one if type(one) in SCALARS else id(one) for one in parts]
-
-
-def _is_on_host(tensor: Tensor) -> bool:
-    is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
-    return is_simple and not on_device.is_remote(tensor)

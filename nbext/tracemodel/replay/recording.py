@@ -27,9 +27,12 @@ from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag
 from tracemodel.replay.arguments import Arguments
+from tracemodel.replay.code_reading import Code
 from tracemodel.replay.freezing import Frozen, freeze
+from tracemodel.replay.history import History
 from tracemodel.replay.modes import Modes, RandomState, random_fingerprint, random_state
-from tracemodel.replay.state import History, Key, State
+from tracemodel.replay.state import State
+from tracemodel.replay.surveying import Key
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping
 
 _MOST_MODELS = 8
@@ -174,7 +177,7 @@ class SnapshotListener:
             history.note_written_weights(state, tensors)
 
     def finish(self) -> None:
-        classes: dict[type, object] = {}
+        classes: dict[type, Code] = {}
         self._first_calls.clear()
         for history in list(self._histories.values()):
             history.complete(TensorKeeping(self._log, self._values, None), classes)
@@ -218,7 +221,7 @@ class SnapshotListener:
             snapshot.aliases = _aliases(history, invocation) if history.places else ()
         tensors.settle()
         snapshot.size += self._share_random_state(snapshot) + _size_of(snapshot, before)
-        is_training = snapshot.state is not None and any(snapshot.state.training.values())
+        is_training = snapshot.state is not None and any(snapshot.state.flags)
         return self._add(snapshot), is_training
 
     def _note(self, history: History, invocation: Invocation, tensors: TensorKeeping) -> State:
@@ -231,10 +234,10 @@ class SnapshotListener:
     def _add_guests(
         self, snapshot: Snapshot, host: History, invocation: Invocation, tensors: TensorKeeping
     ) -> None:
-        passed = snapshot.arguments.modules() if isinstance(snapshot.arguments, Frozen) else []
+        passed = snapshot.arguments.modules if isinstance(snapshot.arguments, Frozen) else []
         waiting, known = [*passed, *host.guests], [host]
         for module in waiting:
-            if not any(id(module) in one.paths for one in known):
+            if not any(one.latest and id(module) in one.latest.tree.paths for one in known):
                 known.append(history := self._history_of(module))
                 before, state = history.latest, self._note(history, invocation, tensors)
                 snapshot.guests = [*snapshot.guests, (history, state)]
@@ -302,7 +305,7 @@ def _aliases(history: History, invocation: Invocation) -> Sequence[tuple[Key, in
 
 def _tensors_of(arguments: Frozen | str) -> Iterator[object]:
     parts = arguments.parts if isinstance(arguments, Frozen) else ()
-    return (part for part in parts if isinstance(part, KeptTensor | Tensor))
+    return iter([part for part in parts if issubclass(type(part), (KeptTensor, Tensor))])
 
 
 def _size_of(snapshot: Snapshot, before: State | None) -> int:

@@ -23,8 +23,9 @@ from tracemodel.replay.audience import ignore_backward, private_stage, stage
 from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.preserving import Backup, preserved
-from tracemodel.replay.reaching import fingerprint_of, tensors_in
+from tracemodel.replay.reaching import tensors_in
 from tracemodel.replay.recording import Recording, Snapshot
+from tracemodel.replay.stamping import fingerprint_of
 from tracemodel.replay.tensors import TensorRevival
 
 Name = tuple[str, str]

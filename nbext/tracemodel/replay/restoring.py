@@ -14,8 +14,11 @@ from tracemodel.capture.torch_private import buffer_table
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.replay.code_reading import OF_EVERY_MODULE
 from tracemodel.replay.freezing import Frozen
-from tracemodel.replay.reaching import MUTABLE, stamp_of
-from tracemodel.replay.state import History, Key, State, Uncopied, Weight
+from tracemodel.replay.history import History
+from tracemodel.replay.reaching import MUTABLE
+from tracemodel.replay.stamping import stamp_of
+from tracemodel.replay.state import State, Uncopied, Weight, pieces_of
+from tracemodel.replay.surveying import Key
 from tracemodel.replay.tensors import KeptTensor
 
 ABSENT = object()
@@ -29,7 +32,7 @@ def restore(
     `everything` is for a run whose result will be verified: it also undoes edits of buffers, and
     does without what was not kept.
     """
-    if Tensor in state.kinds:
+    if Tensor in state.stamps.kinds:
         raise ReplayError(
             "The call ran with plain tensors in place of the module's parameters, as under "
             "torch.func.functional_call, and those were not kept."
@@ -132,16 +135,12 @@ def _emptied(state: State, parts: Mapping[str, nn.Module]) -> set[Key]:
     return {
         (path, name)
         for (path, name), held in state.held.items()
-        if any(isinstance(one, KeptTensor) for one in _parts_of(held))
+        if any(isinstance(one, KeptTensor) for one in pieces_of(held))
         # A norm layer without statistics is one that was told to use the batch's.
         and (path, "num_batches_tracked") not in state.held
         and path in parts
         and ((now := get(parts[path], name)) is None or (type(now) in MUTABLE and not now))
     }
-
-
-def _parts_of(held: object) -> tuple[object, ...]:
-    return held.parts if isinstance(held, Frozen) else (held,)
 
 
 def _has_fingerprint(norm: nn.Module, fingerprint: int) -> bool:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +20,13 @@ from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE
-from tracemodel.replay.reaching import SCALARS, fingerprint_of
+from tracemodel.replay.reaching import SCALARS, is_parameter
+from tracemodel.replay.stamping import are_on_host, fingerprint_of
 
 ALIGNMENT = 64
 _MOST_RUNS = 4096
+_LARGEST_STACKED = 1 << 16
+_signature = operator.attrgetter("shape", "dtype", "device")
 
 
 class Piece(NamedTuple):
@@ -29,6 +35,8 @@ class Piece(NamedTuple):
     value: int
     before: Piece | None = None
     axis: int = 0
+    row: int | None = None
+    """Its place in the value, if that is a stack of the pieces of several tensors."""
 
 
 @dataclass(slots=True, eq=False)
@@ -88,16 +96,27 @@ class TensorKeeping:
 
     def keep(self, tensor: Tensor, earlier: object = None) -> KeptTensor | Tensor:
         """If `tensor` only extends `earlier`, as a KV cache does, just the new part is copied."""
-        if isinstance(tensor, nn.Parameter) and id(tensor) not in self.copied:
+        if is_parameter(tensor) and id(tensor) not in self.copied:
             return tensor
-        if id(tensor) not in self._kept:
-            kept = self._describe(tensor)
-            self._kept[id(tensor)] = kept, tensor
-            if growth := self._growth(kept, tensor, earlier):
-                self._growing.append(growth)
-            else:
-                self._read(kept, tensor)
-        return self._kept[id(tensor)][0]
+        if known := self._kept.get(id(tensor)):
+            return known[0]
+        kept = self._describe(tensor)
+        self._kept[id(tensor)] = kept, tensor
+        if type(earlier) is KeptTensor and (growth := self._growth(kept, tensor, earlier)):
+            self._growing.append(growth)
+        else:
+            self._read(kept, tensor)
+        return kept
+
+    def can_reuse(self, kept: list[KeptTensor], tensors: list[Tensor]) -> bool:
+        """Whether each tensor is still as it was kept, and shares no memory with a new copy."""
+        if not (are_on_host(tensors) and [*map(_signature, tensors)] == [*map(_signature, kept)]):
+            return False
+        fingerprints = map(elements.fingerprint_bytes, map(elements.memory_of, tensors))
+        if list(fingerprints) != [one.fingerprint for one in kept]:
+            return False
+        storages = map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors))
+        return self._memories.keys().isdisjoint(storages)
 
     def settle(self) -> None:
         """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
@@ -106,8 +125,7 @@ class TensorKeeping:
         growing, self._growing = self._growing, []
         if growing:
             with torch_private.without_function_modes(), torch_private.out_of_sight():
-                for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
-                    self._read_growth(growth, start, whole)
+                self._read_growing(growing)
         unsettled, self._unsettled = self._unsettled, []
         for kept in unsettled:
             kept.fingerprint = self._log.values[kept.first].fingerprint
@@ -116,9 +134,12 @@ class TensorKeeping:
                 kept.fingerprint = self._log.values[kept.first].fingerprint
 
     def _describe(self, tensor: Tensor) -> KeptTensor:
-        is_dense = elements.is_ordinary(tensor)
-        shape, layout = (tuple(tensor.shape), self._layout(tensor)) if is_dense else (None, None)
-        kind = type(None) if torch_private.is_transformed(tensor) else type(tensor)
+        kind: type = type(tensor)
+        shape, layout = None, None
+        if elements.is_ordinary(tensor):
+            shape, layout = tuple(tensor.shape), self._layout(tensor)
+        elif torch_private.is_transformed(tensor):
+            kind = NoneType
         kept = KeptTensor(shape, tensor.dtype, tensor.device, tensor.requires_grad, layout, kind)
         if attributes := vars(tensor):
             kept.attributes = {key: one for key, one in attributes.items() if type(one) in SCALARS}
@@ -132,32 +153,43 @@ class TensorKeeping:
         kept.piece = Piece(kept.first)
         self._unsettled.append(kept)
 
-    def _growth(self, kept: KeptTensor, tensor: Tensor, earlier: object) -> _Growth | None:
-        if not isinstance(earlier, KeptTensor) or id(tensor) in self.recorded:
-            return None
+    def _growth(self, kept: KeptTensor, tensor: Tensor, earlier: KeptTensor) -> _Growth | None:
         old, new = earlier.shape, kept.shape
-        if not (old and new and len(old) == len(new) and earlier.dtype == kept.dtype):
+        if not (old and new) or old == new or len(old) != len(new) or earlier.dtype != kept.dtype:
             return None
-        axes = [axis for axis in range(len(new)) if old[axis] != new[axis]]
-        if len(axes) != 1 or 0 in old or earlier.first not in self._log.store:
+        axis = list(map(operator.eq, old, new)).index(False)
+        if 0 in old or old[axis] > new[axis] or old[axis + 1 :] != new[axis + 1 :]:
             return None
-        axis = axes[0]
-        return _Growth(kept, tensor, earlier, axis, old[axis]) if old[axis] < new[axis] else None
+        if id(tensor) in self.recorded or earlier.first not in self._log.store:
+            return None
+        return _Growth(kept, tensor, earlier, axis, old[axis])
 
-    def _read_growth(self, growth: _Growth, start: int, whole: int) -> None:
-        kept, tensor, earlier, axis, length = growth
-        if start != earlier.fingerprint:
-            self._read(kept, tensor)
-            return
-        rest = tensor.narrow(axis, length, tensor.shape[axis] - length).contiguous()
-        kept.piece = Piece(self._values.read(rest, self._place), earlier.piece, axis)
-        kept.fingerprint, kept.first = whole, earlier.first
+    def _read_growing(self, growing: list[_Growth]) -> None:
+        """Small new parts that are alike become one value, as a value costs more than its bytes."""
+        alike = defaultdict(list)
+        for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
+            kept, tensor, earlier, axis, length = growth
+            if start != earlier.fingerprint:
+                self._read(kept, tensor)
+                continue
+            kept.fingerprint, kept.first = whole, earlier.first
+            rest = tensor.narrow(axis, length, tensor.shape[axis] - length)
+            if rest.nbytes <= _LARGEST_STACKED:
+                alike[_signature(rest)].append((growth, rest))
+            else:
+                value = self._values.read(rest.contiguous(), self._place)
+                kept.piece = Piece(value, earlier.piece, axis)
+        for group in alike.values():
+            value = self._values.read(torch.stack([rest for _, rest in group]), self._place)
+            for row, (growth, _) in enumerate(group):
+                growth.kept.piece = Piece(value, growth.earlier.piece, growth.axis, row)
 
     def _layout(self, tensor: Tensor) -> tuple[Memory, int, tuple[int, ...]]:
         offset = int(tensor.storage_offset()) * tensor.itemsize
         start = offset - offset % ALIGNMENT
         memory = self._memories.setdefault(tensor.untyped_storage().data_ptr(), Memory(start))
-        memory.start = min(memory.start, start)
+        if start < memory.start:
+            memory.start = start
         return memory, offset, tensor.stride()
 
 
@@ -168,6 +200,7 @@ class TensorRevival:
         self._log = log
         self._made: dict[int, Tensor] = {}
         self._storages: dict[Memory, Any] = {}
+        self._stacks: dict[int, Tensor] = {}
 
     def revive(self, part: object) -> object:
         """Anything but a `KeptTensor` is itself. Raises `TensorUnavailable`."""
@@ -212,8 +245,15 @@ class TensorRevival:
         for piece in reversed(later):
             if piece.axis != axis:
                 parts, axis = [torch.cat(parts, axis)], piece.axis
-            parts.append(self._log.materialize(piece.value))
+            parts.append(self._later_piece(piece))
         return torch.cat(parts, axis) if later else parts[0]
+
+    def _later_piece(self, piece: Piece) -> Tensor:
+        if piece.row is None:
+            return self._log.materialize(piece.value)
+        if piece.value not in self._stacks:
+            self._stacks[piece.value] = self._log.materialize(piece.value)
+        return self._stacks[piece.value][piece.row]
 
 
 def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
@@ -255,23 +295,21 @@ class _Attach(torch.autograd.Function):
 def _hashes(growing: list[_Growth]) -> list[tuple[int, int]]:
     """The fingerprints of each tensor's start and of all of it."""
     if not all(on_device.can_measure(one.tensor) for one in growing):
-        return [
-            (_start_hash(one.tensor, one.axis, one.length), fingerprint_of(one.tensor))
-            for one in growing
-        ]
+        return [_host_hashes(one.tensor, one.axis, one.length) for one in growing]
     starts = [one.tensor.narrow(one.axis, 0, one.length) for one in growing]
     results = map(on_device.fingerprint, (*starts, *(one.tensor for one in growing)))
     hashes = [on_device.as_unsigned(one) for [one] in on_device.fetch(list(results))]
     return list(zip(hashes[: len(starts)], hashes[len(starts) :], strict=True))
 
 
-def _start_hash(tensor: Tensor, axis: int, length: int) -> int:
-    runs = math.prod(tensor.shape[:axis])
+def _host_hashes(tensor: Tensor, axis: int, length: int) -> tuple[int, int]:
+    shape = tensor.shape
+    runs = math.prod(shape[:axis])
     if runs > _MOST_RUNS or not elements.is_in_host_order(tensor):
-        return elements.fingerprint_of(tensor.narrow(axis, 0, length))
+        return elements.fingerprint_of(tensor.narrow(axis, 0, length)), fingerprint_of(tensor)
     memory, digest = elements.memory_of(tensor), xxhash.xxh3_64()
     step = len(memory) // runs
-    used = step // tensor.shape[axis] * length
+    used = step // shape[axis] * length
     for start in range(0, len(memory), step):
         digest.update(memory[start : start + used])
-    return digest.intdigest() or 1
+    return digest.intdigest() or 1, elements.fingerprint_bytes(memory)

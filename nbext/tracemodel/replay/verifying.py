@@ -18,9 +18,10 @@ from tracemodel.replay import code_reading, edits, rerun, restoring
 from tracemodel.replay.code_reading import Variable
 from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.preserving import Backup
-from tracemodel.replay.reaching import changed_since, fingerprint_of, is_stamped_whole, marks_of
+from tracemodel.replay.reaching import changed_since, marks_of
 from tracemodel.replay.recording import Recording, Snapshot
-from tracemodel.replay.state import Uncopied
+from tracemodel.replay.stamping import fingerprint_of, is_stamped_whole
+from tracemodel.replay.state import Uncopied, pieces_of
 from tracemodel.replay.substituting import run_instead
 from tracemodel.replay.visiting import Visit, visit
 
@@ -240,8 +241,7 @@ def _known_gaps(snapshot: Snapshot, scope: set[int]) -> Iterator[str]:
 
 
 def _is_uncopied(held: object) -> bool:
-    parts = held.parts if isinstance(held, Frozen) else (held,)
-    return any(isinstance(one, Uncopied) for one in parts)
+    return any(isinstance(one, Uncopied) for one in pieces_of(held))
 
 
 def _variables(recording: Recording, row: int, *, hooks: bool = False) -> dict[str, Variable]:

@@ -23,16 +23,9 @@ from tracemodel.replay.arguments import Arguments, is_within
 from tracemodel.replay.audience import private_stage
 from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.literals import is_literal
-from tracemodel.replay.reaching import (
-    fingerprint_of,
-    is_plain_array,
-    marks_of,
-    parts_of,
-    reachable,
-    stamp_of,
-    tensors_in,
-)
+from tracemodel.replay.reaching import is_plain_array, marks_of, parts_of, reachable, tensors_in
 from tracemodel.replay.recording import Recording
+from tracemodel.replay.stamping import fingerprint_of, stamp_of
 from tracemodel.replay.tensors import laid_out_like, with_grad
 
 ResultT = TypeVar("ResultT")

@@ -1,0 +1,114 @@
+"""A trace notices each way in which a model can change between two steps."""
+
+import pytest
+import torch
+from torch import nn
+
+import tracemodel
+from tests.replay.oracle import same
+from tracemodel.replay.stamping import stamp_of, stamps_of
+from tracemodel.replay.surveying import Tree
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def test_paths_are_those_of_named_modules():
+    shared = nn.Sequential(nn.Tanh())
+    model = nn.ModuleDict({"deep": nn.Sequential(nn.Sequential(shared)), "near": shared})
+    model["none"], model["scripted"] = None, torch.jit.script(nn.Sequential(nn.Linear(2, 2)))
+    model["traced"] = torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
+    shared.owner = model
+    members = Tree.of(model)[0].members
+    assert [(path, one()) for path, one in members.items()] == list(model.named_modules())
+
+
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(2))
+        self.factor, self.sizes, self.options = 2, (1, 2), {"power": 1}
+
+    def forward(self, x):
+        factor = getattr(self, "factor", 5) * getattr(self, "extra", 1)
+        return x ** self.options["power"] * factor + self.shift + sum(self.sizes)
+
+
+CHANGES = {
+    "scalar": lambda layer: setattr(layer, "factor", 3),
+    "tuple": lambda layer: setattr(layer, "sizes", (1, 3)),
+    "object": lambda layer: layer.options.update(power=2),
+    "added": lambda layer: setattr(layer, "extra", 7),
+    "removed": lambda layer: delattr(layer, "factor"),
+    "renamed": lambda layer: setattr(layer, "extra", vars(layer).pop("factor")),
+    "scalar to tensor": lambda layer: setattr(layer, "factor", torch.tensor(3)),
+    "buffer's data": lambda layer: layer.shift.data.add_(1),
+    "buffer's shape": lambda layer: setattr(layer, "shift", layer.shift.view(2, 1)),
+    "buffer's type": lambda layer: setattr(layer, "shift", layer.shift.view(torch.float64)),
+}
+
+
+@pytest.mark.parametrize("later_steps", [0, 2])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_after_steps_without_any(change, later_steps):
+    model, x = nn.Sequential(nn.Tanh(), Affine()), torch.randn(2)
+    with tracemodel.trace(keep="inputs") as run:
+        outputs = [model(x) for _ in range(3)]
+        change(model[1])
+        outputs += [model(x) for _ in range(later_steps)]
+    assert not same(model(x), outputs[0])
+    assert same([call.replay() for call in run.roots], outputs)
+
+
+def test_a_submodule_that_is_replaced_between_steps():
+    model, x = nn.Sequential(nn.Tanh()), torch.ones(8)
+    with tracemodel.trace(keep="inputs") as run:
+        model(x)
+        model[0] = nn.Dropout(0.5).eval()
+        model(x)
+        model[0].train()
+        output = model(x)
+    model.eval()
+    assert same([run["", 1].replay(), run["", 2].replay()], [x, output])
+
+
+def test_no_object_of_the_users_is_asked_whether_it_is_equal():
+    class Touchy(nn.Identity):
+        __hash__ = nn.Identity.__hash__
+
+        def __eq__(self, other):
+            raise AssertionError
+
+    model, x = nn.Sequential(Touchy()), torch.ones(2)
+    with tracemodel.trace() as run:
+        earlier = []
+        for _ in range(3):
+            earlier.append(model[0])
+            model[0] = Touchy()
+            model.helpers = [earlier[-1]]
+            model(x)
+    assert run.notices == []
+    assert same(run.roots[-1].replay(), x)
+
+
+def freed():
+    tensor = torch.ones(8)[2:]
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(50_000),
+        lambda: torch.ones(0),
+        lambda: torch.randn(3, 2).t(),
+        lambda: torch.randn(3, dtype=torch.complex64).conj(),
+        lambda: torch.eye(3).to_sparse(),
+        lambda: torch.ones(3, device="meta"),
+        nn.UninitializedParameter,
+        freed,
+    ],
+)
+def test_stamps_are_the_same_in_bulk(make):
+    tensors = [nn.Parameter(torch.ones(2)), make()]
+    assert stamps_of(tensors) == [stamp_of(one) for one in tensors]
