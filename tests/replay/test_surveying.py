@@ -112,3 +112,17 @@ def freed():
 def test_stamps_are_the_same_in_bulk(make):
     tensors = [nn.Parameter(torch.ones(2)), make()]
     assert stamps_of(tensors) == [stamp_of(one) for one in tensors]
+
+
+def test_lists_that_were_both_empty_are_still_two():
+    class Pair(nn.Module):
+        def forward(self, x):
+            self.keys.append(x)
+            self.values.append(2 * x)
+            return torch.cat(self.keys)
+
+    model, x = Pair(), torch.ones(2)
+    model.keys, model.values = [], []
+    with tracemodel.trace() as run:
+        model(x)
+    assert same(run[""].replay(), x)

@@ -20,6 +20,9 @@ from torch import Tensor, nn
 from tracemodel.capture.modules import is_transparent, unwrapped
 from tracemodel.replay.reaching import reachable
 
+_EMPTY: dict[type, bytes] = {
+    kind: pickle.dumps(kind(), pickle.HIGHEST_PROTOCOL) for kind in (list, dict, set)
+}
 _BY_IDENTITY = (type, nn.Module, Tensor, enum.Enum, weakref.ref, io.TextIOBase, types.ModuleType)
 _SHARED = (
     *(type, types.ModuleType, types.FunctionType, types.NoneType),
@@ -56,15 +59,10 @@ class Frozen:
         return unpickler.load()
 
 
-_EMPTY: dict[type, Frozen] = {
-    kind: Frozen(pickle.dumps(kind(), pickle.HIGHEST_PROTOCOL)) for kind in (list, dict, set)
-}
-
-
 def freeze(item: object, replace: Callable[[Tensor], object], limit: float) -> Frozen:
     """Raises `TooLarge` past `limit` bytes besides the tensors, and whatever pickling raises."""
     if type(item) in _EMPTY and not item:
-        return _EMPTY[type(item)]
+        return Frozen(_EMPTY[type(item)])
     file = _Bounded(limit)
     pickler = _Pickler(file, replace)
     pickler.dump(item)
