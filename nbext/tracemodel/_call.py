@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tracemodel._record import TensorRecord
-from tracemodel.analysis.wording import call_name
+from tracemodel.analysis.wording import call_name, failure_text
 from tracemodel.log import forms
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.rows import NONE, Role
@@ -115,9 +115,7 @@ class Call:
     def error(self) -> str | None:
         """The type and message of the exception that left this call."""
         failure = self._log.failures.get(self._id)
-        if failure is None:
-            return None
-        return f"{failure.type}: {failure.message}" if failure.message else failure.type
+        return None if failure is None else failure_text(failure)
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each tensor of this call."""

@@ -165,6 +165,23 @@ def test_exception_is_unchanged_but_for_a_note():
     assert [call.error for call in run.calls] == ["KeyError: 'mine'", None, "KeyError: 'mine'"]
 
 
+def test_an_exception_without_a_message_reads_the_same_in_the_dataframe():
+    def fail(x):
+        raise IndexError
+
+    run = traced(Apply(fail), forward(X))
+    assert list(run.to_dataframe("call").error) == [run[""].error] == ["IndexError"]
+
+
+def test_a_verdict_that_was_read_early_follows_the_trace():
+    with suppress(KeyError), tracemodel.trace() as run:
+        assert run.verdict == "No module was called."
+        nn.Tanh()(X)
+        assert run.verdict == "No problem found in 1 call."
+        raise KeyError("late")
+    assert "KeyError was raised outside" in run.verdict
+
+
 class Fallback(nn.Module):
     def __init__(self, then):
         super().__init__()

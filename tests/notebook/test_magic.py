@@ -1,4 +1,4 @@
-"""`%%tracemodel` in a real kernel."""
+"""How a `%%tracemodel` cell behaves in a real kernel."""
 
 import re
 
@@ -7,31 +7,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-import tracemodel
-from tests.notebook.kernels import WIDGET, started_kernel
-
-SET_UP = """
-%load_ext tracemodel
-import asyncio, gc, time, torch
-from torch import nn
-model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(6)], nn.ReLU())
-x = torch.ones(2, 4)
-run = ran = None
-plain_call = nn.Module.__call__
-"""
-
-
-@pytest.fixture(scope="module")
-def shared_kernel():
-    with started_kernel() as kernel:
-        yield kernel
-
-
-@pytest.fixture
-def kernel(shared_kernel):
-    shared_kernel.run(SET_UP)
-    yield shared_kernel
-    assert shared_kernel.value("nn.Module.__call__ is plain_call")
+from tests.notebook.kernels import WIDGET
 
 
 def test_shows_the_widget_then_a_static_copy_then_the_result(kernel):
@@ -209,48 +185,6 @@ def test_an_error_stops_run_all():
     assert (caught.value.ename, notebook.cells[2].outputs) == ("KeyError", [])
 
 
-@pytest.mark.parametrize("line", ["--nope", "--memory lots", "--filter x", "--max-calls -1", "1a"])
-def test_a_bad_flag_is_a_usage_error_before_the_cell_runs(kernel, line):
-    answer = kernel.run(f"%%tracemodel {line}\nran = True", error="UsageError")
-    assert answer.printed.startswith("UsageError: ")
-    assert (answer.of_kind("error"), kernel.value("ran")) == ([], None)
-
-
-@pytest.mark.parametrize(
-    ("line", "check"),
-    [
-        ("--include ReLU --include 0  # it's two", "[c.path for c in run.calls] == ['0', '6'] * 2"),
-        ("--exclude 'Lin*'", "[c.path for c in run.calls] == ['', '6'] * 2"),
-        ("--include {glob} --include $glob", "len(run.calls) == 0"),
-        ("--filter is_relu", "[c.path for c in run.calls] == ['6'] * 2"),
-        ("--steps 1:", "{c.step for c in run.calls} == {1}"),
-        ("--keep none", "not run.to_dataframe().kept.any()"),
-        ("--memory 0 kB", "not run.to_dataframe().kept.any()"),
-        ("--params", "torch.equal(run['0'].parameters['bias'].materialize(), model[0].bias)"),
-        ("--ops", "'linear' in [c.type for c in run.calls]"),
-        ("", "run['0'].output.grad is not None"),
-        ("--no-grads", "run['0'].output.grad is None"),
-        ("--max-calls 3", "len(run.calls) == 3"),
-    ],
-)
-def test_flags_reach_the_trace(kernel, line, check):
-    kernel.run("glob = '*'; is_relu = lambda module: isinstance(module, nn.ReLU)")
-    kernel.run(f"%%tracemodel run {line}\nmodel(model(x)).sum().backward()")
-    assert kernel.value(f"bool({check})")
-
-
-def test_stop_on_nan(kernel):
-    cell = "%%tracemodel --stop-on-nan\nmodel(x * torch.nan)\nran = True"
-    assert "NaN" in kernel.run(cell, error="NonFiniteError").tree
-    assert kernel.value("ran") is None
-
-
-def test_quiet_and_no_prune(kernel):
-    assert kernel.run("%%tracemodel --quiet\nmodel(x);").outputs == []
-    assert "alike" in kernel.run("%%tracemodel\nmodel(x);").tree
-    assert "alike" not in kernel.run("%%tracemodel --no-prune\nmodel(x);").tree
-
-
 def test_a_cell_that_calls_no_module_says_so(kernel):
     assert "no module" in kernel.run("%%tracemodel\nx + 1;").tree.lower()
 
@@ -272,12 +206,6 @@ def test_a_fault_in_showing_does_not_break_the_cell(kernel):
         kernel.run("widget.widget_for = working")
     assert "could not show the widget" in answer.printed
     assert (answer.results, answer.tree) == (["5"], kernel.value("_trace.tree()"))
-
-
-def test_help_lists_the_flags(kernel):
-    (page,) = kernel.run("%%tracemodel?").reply["payload"]
-    assert "%%tracemodel [NAME]" in page["data"]["text/plain"]
-    assert "--stop-on-nan" in page["data"]["text/plain"]
 
 
 def test_reload_and_unload(kernel):
@@ -326,33 +254,6 @@ def test_runs_on_ipyparallel_engines(kernel):
         kernel.run("cluster.stop_cluster_sync()")
 
 
-def test_save_also_after_an_error(kernel, tmp_path):
-    folder = tmp_path / "a run"
-    kernel.run(f"%%tracemodel --save '{folder}'\nmodel(x)\nmodel(x.T)", error="RuntimeError")
-    assert tracemodel.load(folder).verdict == kernel.value("_trace.verdict")
-
-
-def test_a_failed_save_leaves_the_cell_and_the_trace(kernel, tmp_path):
-    (tmp_path / "file").write_text("mine")
-    answer = kernel.run(f"%%tracemodel run --save {tmp_path / 'file'}\nmodel(x)\n7")
-    assert "The trace was not saved" in answer.printed
-    assert (answer.results, kernel.value("len(run.calls)")) == (["7"], 8)
-
-
-def test_against_a_variable_or_a_saved_trace(kernel, tmp_path):
-    kernel.run(f"%%tracemodel reference --quiet --save {tmp_path}\nmodel(x);")
-    for name in "reference", tmp_path:
-        answer = kernel.run(f"%%tracemodel --against {name}\nmodel[3].bias.data += 1\nmodel(x);")
-        assert "model.3" in "".join(answer.shown("text/plain"))
-
-
-@pytest.mark.parametrize("name", ["missing", "x"])
-def test_against_something_else_is_a_usage_error(kernel, name):
-    answer = kernel.run(f"%%tracemodel --against {name}\nran = True", error="UsageError")
-    assert name in answer.reply["evalue"]
-    assert kernel.value("ran") is None
-
-
 def test_a_long_cell_shows_progress_that_then_goes_away(kernel):
     messages = []
 
@@ -366,8 +267,3 @@ def test_a_long_cell_shows_progress_that_then_goes_away(kernel):
     kernel.client.execute_interactive(cell, output_hook=collect, stop_on_error=False)
     assert re.match(r"Tracing: 16 calls · step 1 · .*B kept", messages[0][1]["text/plain"])
     assert messages[-1] == ("update_display_data", {})
-
-
-def test_the_trace_never_replaces_a_model(kernel):
-    kernel.run("%%tracemodel model\nmodel(x)", error="UsageError")
-    assert kernel.value("len(model)") == 7

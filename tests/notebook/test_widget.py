@@ -19,14 +19,12 @@ from safetensors.torch import load
 from torch import nn
 
 import tracemodel
-from tests.browser.asking import Refused, ask, every_row, fetch, private_shell, traced
 from tests.browser.models import Stack, batch, named, train
-from tracemodel.notebook import viewer
-from tracemodel.notebook.tensor_rows import sorted_slice
+from tests.notebook.asking import Refused, ask, every_row, fetch, traced
+from tracemodel.notebook.pictures import viewer
+from tracemodel.notebook.trace.sorting import sorted_slice
 from tracemodel.notebook.variables import bind
 from tracemodel.notebook.widget import widget_for
-
-shell = pytest.fixture(private_shell)
 
 
 def test_every_call_can_be_revealed_and_its_line_is_that_call():
@@ -233,11 +231,11 @@ def test_a_widget_that_let_go_works_while_its_trace_lives(shell):
         ask(shell.user_ns["widget"], "call", call=0)
 
 
-def test_the_first_screen_needs_no_pandas():
+def test_the_first_screen_needs_neither_pandas_nor_the_code_for_saved_traces():
     script = (
         "import sys, torch, tracemodel\n"
         "with tracemodel.trace() as run: torch.nn.Tanh()(torch.ones(1))\n"
         "run.widget()\n"
-        "print('pandas' in sys.modules)"
+        "print('pandas' in sys.modules or 'tracemodel.formats.native' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

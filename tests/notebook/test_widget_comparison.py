@@ -11,12 +11,10 @@ import torch
 from torch import nn
 
 import tracemodel
-from tests.browser.asking import Refused, ask, every_row, private_shell, traced
 from tests.browser.models import Stack, batch, compared, named
+from tests.notebook.asking import Refused, ask, every_row, traced
+from tracemodel.notebook.comparison.static_html import render_comparison
 from tracemodel.notebook.display import show_comparison
-from tracemodel.notebook.static_comparison import render_comparison
-
-shell = pytest.fixture(private_shell)
 
 
 def of_tensors(reference, candidate, **options):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from tracemodel.notebook import elements, histogram, tiles
-from tracemodel.notebook.channel import RequestError
-from tracemodel.notebook.elements import drawable
-from tracemodel.notebook.tiles import Span, tile
-from tracemodel.notebook.viewer import overview
+from tracemodel.notebook.pictures import elements, histogram, tiles
+from tracemodel.notebook.pictures.elements import drawable
+from tracemodel.notebook.pictures.tiles import Span, tile
+from tracemodel.notebook.pictures.viewer import overview
+from tracemodel.notebook.serving.channel import RequestError
 
 DTYPES = {"bool": np.int64}
 

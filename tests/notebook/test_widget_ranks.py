@@ -7,13 +7,11 @@ import traitlets
 from IPython.utils.capture import capture_output
 
 import tracemodel
-from tests.browser.asking import Refused, ask, every_row, private_shell
 from tests.browser.models import save_ranks
+from tests.notebook.asking import Refused, ask, every_row
 from tracemodel.notebook.display import show
 
 SHARDED = Path(__file__).parents[1] / "formats/fixtures/version-1/sharded"
-
-shell = pytest.fixture(private_shell)
 
 
 @pytest.fixture(scope="module")

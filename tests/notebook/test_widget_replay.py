@@ -8,11 +8,9 @@ import torch
 from torch import nn
 
 import tracemodel
-from tests.browser.asking import Refused, ask, every_row, private_shell, traced
 from tests.browser.models import Stack, batch
+from tests.notebook.asking import Refused, ask, every_row, traced
 from tracemodel.log.rows import NONE, SOME
-
-shell = pytest.fixture(private_shell)
 
 
 def test_a_zoom_opens_on_the_operator_and_its_code_gets_its_tensors(shell):

@@ -1,4 +1,4 @@
-/** What the kernel answers. The handlers are listed in `notebook/*service.py` and `scopes.py`. */
+/** What the kernel answers. The handlers are listed in `notebook/trace/service.py`. */
 
 import type { ComparisonRequests } from "./comparison/protocol";
 

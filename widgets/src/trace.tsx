@@ -1,4 +1,4 @@
-import { TraceApp } from "./components/TraceApp";
 import { mount } from "./mount";
+import { TraceApp } from "./trace/TraceApp";
 
 export default mount(TraceApp);

@@ -17,7 +17,7 @@ from tracemodel.log.rows import NONE
 if TYPE_CHECKING:
     from tracemodel.analysis.findings import Cause
 
-MOST_FINDINGS = 5
+_MOST_SPELLED_OUT = 5
 _LONGEST_NAME = 200
 _LONGEST_SENTENCE = 2000
 _MOST_DETAILS = 30
@@ -104,7 +104,7 @@ class Captions:
 
 def blamed(causes: Sequence[Cause]) -> list[int]:
     """The calls of the findings that are spelled out, and of the crash, which comes last."""
-    chosen = [*causes[:MOST_FINDINGS], *causes[-1:]]
+    chosen = [*causes[:_MOST_SPELLED_OUT], *causes[-1:]]
     return [cause.call for cause in chosen if cause.call != NONE]
 
 
@@ -120,12 +120,12 @@ def flagged(verdict: str, is_troubled: bool) -> str:
 def details(verdict: str, causes: Sequence[Cause]) -> list[str]:
     """What the findings say beyond the verdict, a line each."""
     lines = []
-    for cause in causes[:MOST_FINDINGS]:
+    for cause in causes[:_MOST_SPELLED_OUT]:
         sentence, *more = cause.message.splitlines() or [""]
         lines += [] if sentence in verdict else [sentence]
         lines += [f"  {detail}" for detail in more[:_MOST_DETAILS]]
-    if len(causes) > MOST_FINDINGS:
-        lines.append(f"… and {count(len(causes) - MOST_FINDINGS, 'more finding')} in .findings")
+    if len(causes) > _MOST_SPELLED_OUT:
+        lines.append(f"… and {count(len(causes) - _MOST_SPELLED_OUT, 'more finding')} in .findings")
     return [sentence_of(line) for line in lines]
 
 

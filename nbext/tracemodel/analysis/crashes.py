@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Failure, Role, Signature
 
 _MOST_LISTED = 8
+_MOST_COMPARED = 32
 _ABOUT_DEVICE = re.compile(r"device|\bmeta\b|cuda.*Tensor", re.IGNORECASE)
 _ABOUT_DTYPE = re.compile(r"type|Half|Float|Double|Long", re.IGNORECASE)
 _ABOUT_SHAPE = re.compile(r"shape|size|dim|channels|elements|features|broadcast", re.IGNORECASE)
@@ -39,11 +40,11 @@ def describe(log: Log, call: int) -> str:
     on_line = _operands(log, dict(failure.operands))
     mismatch = _mismatch(log, call, failure, _suspects(log, call, inputs + weights, on_line))
     where = between(log, call, NONE)
-    reason = mismatch or first_line(failure)
+    reason = mismatch or _first_line(failure)
     lines = [
         f"{call_name(log, call)} raised {failure.type}{at_step(log, call)}"
         f"{where and ', '}{where}{reason and ': '}{reason.rstrip('.')}.",
-        *([f"{failure.type}: {first_line(failure)}"] if mismatch else []),
+        *([f"{failure.type}: {_first_line(failure)}"] if mismatch else []),
         *cite("At", log.frames_of(failure.stack)),
         *_listing("Inputs", inputs),
         *_listing("Weights", weights),
@@ -54,11 +55,11 @@ def describe(log: Log, call: int) -> str:
 def describe_loose(log: Log, failure: Failure) -> str:
     """For an exception that left no recorded call."""
     mismatch = _mismatch(log, NONE, failure, _operands(log, dict(failure.operands)))
-    reason = (mismatch or first_line(failure)).rstrip(".")
+    reason = (mismatch or _first_line(failure)).rstrip(".")
     return f"{failure.type} was raised outside the recorded calls{reason and ': '}{reason}."
 
 
-def first_line(failure: Failure) -> str:
+def _first_line(failure: Failure) -> str:
     return shorten(failure.message.partition("\n")[0], 240)
 
 
@@ -97,20 +98,17 @@ def _mismatch(log: Log, call: int, failure: Failure, operands: list[_Operand]) -
         (_ABOUT_SHAPE, lambda one, other: _shapes_clash(failure, one, other)),
     )
     for topic, differ in checks:
-        pairs = _pairs(operands) if topic.search(failure.message) else ()
+        pairs = combinations(operands[:_MOST_COMPARED], 2) if topic.search(failure.message) else ()
         if pair := next((pair for pair in pairs if differ(*pair)), None):
             return f"{pair[0]} but {pair[1]}"
     return ""
 
 
-def _pairs(operands: list[_Operand]) -> Iterator[tuple[_Operand, _Operand]]:
-    return combinations(operands[: 4 * _MOST_LISTED], 2)
-
-
 def _devices_differ(one: _Operand, other: _Operand) -> bool:
     # A CPU scalar mixes with any device.
-    scalars = [each for each in (one, other) if each.signature[:3:2] == ((), "cpu")]
-    return one.signature.device != other.signature.device and not scalars
+    both = one.signature, other.signature
+    has_scalar = any(each.shape == () and each.device == "cpu" for each in both)
+    return one.signature.device != other.signature.device and not has_scalar
 
 
 def _floating_dtypes_differ(one: _Operand, other: _Operand) -> bool:

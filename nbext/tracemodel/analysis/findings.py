@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tracemodel.analysis import crashes, non_finite
 from tracemodel.analysis.origins import Origin, OriginTracker, non_finite_slots
+from tracemodel.analysis.weights import bad_weights, weights_seen_after
 from tracemodel.analysis.wording import call_name, count
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, BackwardFault, Role
@@ -24,10 +25,14 @@ class Cause(NamedTuple):
     """A sentence, and then lines of detail."""
 
 
+_Fault: TypeAlias = Origin | BackwardFault | int
+"""A NaN or Inf of the forward pass, one of the backward pass, or a call that raised."""
+
+
 class _Event(NamedTuple):
     position: float
     """Among the slots, which are in order of time."""
-    what: Origin | BackwardFault | int
+    what: _Fault
 
 
 class Watch:
@@ -141,7 +146,7 @@ class _Consequences:
         self._bad_gradients = _models_with_bad_gradients(log) if log.bad_weights else {}
         self._spoiled: set[str] = set()
 
-    def includes(self, position: float, what: Origin | BackwardFault | int) -> bool:
+    def includes(self, position: float, what: _Fault) -> bool:
         """Ask in order of time."""
         if isinstance(what, BackwardFault):
             return self._follows_forward_fault(what)
@@ -155,15 +160,11 @@ class _Consequences:
     def _follows_spoiled_weights(self, position: float, origin: Origin) -> bool:
         log = self._log
         model = log.site_of(non_finite.blamed_call(log, origin)).model
-        was_spoiled, was_updated = (
-            model in self._spoiled,
-            self._bad_gradients.get(model, position) < position,
-        )
+        was_spoiled = model in self._spoiled
+        was_updated = self._bad_gradients.get(model, position) < position
         self._spoiled.add(model)
-        paths = dict(non_finite.bad_weights(log, origin)) if was_spoiled or was_updated else {}
-        roles = {
-            one.role for one in non_finite.weights_seen_after(log, origin.slot) if one.path in paths
-        }
+        paths = dict(bad_weights(log, origin)) if was_spoiled or was_updated else {}
+        roles = {one.role for one in weights_seen_after(log, origin.slot) if one.path in paths}
         return bool(paths) and (was_updated or roles == {Role.BUFFER})
 
 
@@ -181,7 +182,7 @@ def _models_with_bad_gradients(log: Log) -> dict[str, float]:
     return {log.sites[site].model: slot for slot, site in latest_first}
 
 
-def _identity(log: Log, what: Origin | BackwardFault | int) -> tuple[object, ...]:
+def _identity(log: Log, what: _Fault) -> tuple[object, ...]:
     if isinstance(what, Origin):
         row = log.slots[what.witness]
         maker = NONE if what.maker == NONE else log.calls[what.maker].site
@@ -192,7 +193,7 @@ def _identity(log: Log, what: Origin | BackwardFault | int) -> tuple[object, ...
     return "exception", log.calls[what].site, log.failures[what].message
 
 
-def _cause_of(log: Log, what: Origin | BackwardFault | int) -> Cause:
+def _cause_of(log: Log, what: _Fault) -> Cause:
     if isinstance(what, Origin):
         return Cause("nonfinite", non_finite.blamed_call(log, what), non_finite.describe(log, what))
     if isinstance(what, BackwardFault):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tracemodel.analysis.subtrees import Numbers, Subtrees, mix, number_each
 from tracemodel.log.log import Log
 
-LONGEST_PATTERN = 64
+_LONGEST_PATTERN = 64
 _FEWEST_REPEATS = 3
 _INDEX = re.compile(r"[0-9]+")
 
@@ -67,7 +67,7 @@ class Folder:
         indices = [cells for column in self._indices if np.ptp(cells := column[sites])]
         # What repeats after a period also repeats after its multiples, which hide less.
         shortest: dict[tuple[int, int], int] = {}
-        for period in range(1, min(LONGEST_PATTERN, len(siblings) // _FEWEST_REPEATS) + 1):
+        for period in range(1, min(_LONGEST_PATTERN, len(siblings) // _FEWEST_REPEATS) + 1):
             repeats = keys[period:] == keys[:-period]
             if len(indices) > 1:
                 repeats &= sum(cells[period:] != cells[:-period] for cells in indices) <= 1

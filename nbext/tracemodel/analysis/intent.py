@@ -8,6 +8,9 @@ from tracemodel.log import forms
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Role
 
+_HALF_MASK_FILL = -65000
+"""Near the least float16."""
+_MOST_WEIGHTS = 1000
 _INFINITY = re.compile(r"(?<![\w'])-?inf(?![\w'])")
 _POSITIVE_INFINITY = re.compile(r"(?<![\w'-])inf(?![\w'])")
 _NAN = re.compile(r"(?<![\w'])nan(?![\w'])")
@@ -51,7 +54,9 @@ def is_half_overflow(log: Log, slot: int, maker: int) -> bool:
     if maker == NONE or log.signature_of(row.value).dtype != "float16":
         return False
     values = log.values_of(maker, Role.INPUT)
-    has_mask = any("mask" in name or log.values[one].min <= -65000 for name, one in values.items())
+    has_mask = any(
+        "mask" in name or log.values[one].min <= _HALF_MASK_FILL for name, one in values.items()
+    )
     return not (has_mask or looks_like_mask(log, slot) or normalizes_rows(log, row.call))
 
 
@@ -82,7 +87,7 @@ def _owns_mask(log: Log, call: int) -> bool:
     path = log.site_of(call).path
     return any(
         weight.path.rpartition(".")[0] == path and is_mask_weight(log, weight.value)
-        for weight in log.bad_weights[:1000]
+        for weight in log.bad_weights[:_MOST_WEIGHTS]
     )
 
 

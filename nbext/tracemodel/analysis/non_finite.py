@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import re
 
@@ -10,8 +9,9 @@ import numpy as np
 import torch
 
 from tracemodel.analysis import intent
-from tracemodel.analysis.origins import Origin, is_non_finite
+from tracemodel.analysis.origins import Origin
 from tracemodel.analysis.position import at_step, between, source_line
+from tracemodel.analysis.weights import bad_weights
 from tracemodel.analysis.wording import (
     call_name,
     name_within,
@@ -20,7 +20,7 @@ from tracemodel.analysis.wording import (
     tensor_type,
 )
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, BackwardFault, BadWeight, Role
+from tracemodel.log.rows import NONE, BackwardFault, Role
 
 _MOST_OPERANDS = 4
 
@@ -40,18 +40,10 @@ def describe(log: Log, origin: Origin) -> str:
         first, *more = (f"{path} {_holding(log, one)}." for path, one in weights[:_MOST_OPERANDS])
         sentence = f"{what} first appears in {name}{step}, from a bad weight: {first}"
         return "\n".join([sentence, *more, *source_line(log, call)])
-    before = row.call if row.role == Role.INPUT else NONE
-    where = between(log, call, before)
-    subject = f"The input of {name_within(log, row.call, call)}" if before != NONE else "The output"
-    sentence = f"{what} first appears in {name}{step}{where and ', '}{where}"
-    if origin.entry != NONE and log.calls[call].parent == NONE and log.site_of(call).kind == "op":
-        # An operator that prepares a step's input still has the number of the step before.
-        entered = log.slots[origin.entry].call
-        sentence = f"{what} is already in the input of {call_name(log, entered)}"
-        sentence += f"{at_step(log, entered)}: it was made by {name}"
+    subject = f"The input of {name_within(log, row.call, call)}"
     lines = [
-        f"{sentence}{_circumstance(log, origin)}.",
-        f"{subject} {_holding(log, row.value)}.",
+        f"{_birth(log, origin, what)}{_circumstance(log, origin)}.",
+        f"{subject if row.role == Role.INPUT else 'The output'} {_holding(log, row.value)}.",
         *_operand_lines(log, call, origin.slot),
         *source_line(log, call),
     ]
@@ -82,48 +74,16 @@ def describe_backward(log: Log, fault: BackwardFault) -> str:
     return "\n".join(lines)
 
 
-def bad_weights(log: Log, origin: Origin) -> list[tuple[str, int]]:
-    """The non-finite weights that the maker's own code may have used, by their paths."""
-    if origin.maker == NONE:
-        return []
-    site = log.site_of(origin.maker)
-    prefix = site.path + "." if site.path else ""
-    own = log.values_of(origin.maker, Role.PARAMETER, Role.BUFFER).items()
-    found = {prefix + name: value for name, value in own if is_non_finite(log, value)}
-    suspects = [
-        weight
-        for weight in weights_seen_after(log, origin.slot)
-        if weight.path.startswith(prefix) and log.sites[weight.site].model == site.model
-    ]
-    if suspects:
-        called = tuple(path + "." for path in _paths_called_by(log, origin.maker) - {site.path})
-        for weight in suspects:
-            if not weight.path.startswith(called) and _may_read(log, origin.maker, weight.value):
-                found.setdefault(weight.path, weight.value)
-    return [(path, one) for path, one in found.items() if not intent.is_mask_weight(log, one)]
-
-
-def weights_seen_after(log: Log, slot: int) -> list[BadWeight]:
-    """What the first look at the weights after `slot`, within the same step, found."""
-    weights = log.bad_weights
-    first = bisect.bisect_right(weights, slot, key=lambda weight: weight.end)
-    if first == len(weights) or weights[first].start > slot:
-        return []
-    return weights[first : bisect.bisect_right(weights, weights[first].end, key=lambda w: w.end)]
-
-
-def _paths_called_by(log: Log, call: int) -> set[str]:
-    return {log.site_of(child).path for child in log.children_of(call).tolist()}
-
-
-def _may_read(log: Log, call: int, weight: int) -> bool:
-    """An operator reads only what it is given."""
-    if log.site_of(call).kind == "module":
-        return True
-    shapes = {log.signature_of(value).shape for value in log.values_of(call, Role.INPUT).values()}
-    signature = log.signature_of(weight)
-    sharding = signature.sharding
-    return signature.shape in shapes or (sharding is not None and sharding.global_shape in shapes)
+def _birth(log: Log, origin: Origin, what: str) -> str:
+    call, row = origin.maker, log.slots[origin.witness]
+    name = call_name(log, call)
+    if origin.entry != NONE and log.calls[call].parent == NONE and log.site_of(call).kind == "op":
+        # An operator that prepares a step's input still has the number of the step before.
+        entered = log.slots[origin.entry].call
+        receiver = call_name(log, entered) + at_step(log, entered)
+        return f"{what} is already in the input of {receiver}: it was made by {name}"
+    where = between(log, call, row.call if row.role == Role.INPUT else NONE)
+    return f"{what} first appears in {name}{at_step(log, call)}{where and ', '}{where}"
 
 
 def _kind_of(log: Log, value: int) -> str:

@@ -108,7 +108,7 @@ class Outline:
         self.prune = prune
         self._subtrees = Subtrees(log)
         self.columns = self._subtrees.columns
-        self._causes = causes
+        self.causes = causes
         self._folded: dict[tuple[int, int], Spans] = {}
         self._blamed = {cause.call for cause in causes} - {NONE}
         self._holders = self._ancestors(self._blamed)
@@ -200,7 +200,7 @@ class Outline:
         """For each call, whether it returned NaN or Inf. A healthy run's -Inf is only a mask."""
         values, slots, outputs = self.columns.values, self.columns.slots, self.columns.outputs
         is_bad = values["inf"] > 0
-        if is_bad.any() and not any(cause.kind == "nonfinite" for cause in self._causes):
+        if is_bad.any() and not any(cause.kind == "nonfinite" for cause in self.causes):
             is_bad &= values["inf"] > values["negative_inf"]
         is_bad |= values["nan"] > 0
         marked = np.zeros(len(self), bool)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tracemodel.analysis.columns import COUNTS, STATISTICS, Column, Columns
+from tracemodel.analysis.wording import failure_text
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, SOME, Role
 
@@ -37,7 +38,7 @@ def call_table(log: Log) -> pd.DataFrame:
         **_call_columns(log, calls),
         "parent": _counts(log.calls.column("parent")[calls]),
         **_value_columns(log, values),
-        "error": _categories([f"{f.type}: {f.message}" for f in failures.values()], errors),
+        "error": _categories([failure_text(one) for one in failures.values()], errors),
     }
     return pd.DataFrame(columns, copy=False)
 

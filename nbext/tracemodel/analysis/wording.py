@@ -6,7 +6,7 @@ import math
 from pathlib import PurePath
 
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, SOME, Sharding, Signature, Site
+from tracemodel.log.rows import NONE, SOME, Failure, Signature, Site
 from tracemodel.log.source import Frame
 
 _DTYPE_PREFIXES = (
@@ -28,19 +28,31 @@ def short_dtype(dtype: str) -> str:
 
 def tensor_type(signature: Signature, *, device: bool = True) -> str:
     """`cuda:0 bf16[4096, 11008]`."""
-    shape = signature.shape
-    lengths = "?" if shape is None else ", ".join("*" if n is None else str(n) for n in shape)
     words = (
         signature.device if device else "",
         "" if signature.layout in ("strided", "quantized") else signature.layout,
-        f"{short_dtype(signature.dtype)}[{lengths}]",
-        "" if signature.sharding is None else _sharding_text(signature.sharding),
+        short_dtype(signature.dtype) + shape_text(signature),
+        sharding_text(signature),
     )
     return " ".join(word for word in words if word)
 
 
-def _sharding_text(sharding: Sharding) -> str:
-    return f"{', '.join(sharding.placements)} of {list(sharding.global_shape)}"
+def shape_text(signature: Signature) -> str:
+    """`[4096, 11008]`, with `*` for a ragged axis."""
+    if signature.shape is None:
+        return "[?]"
+    return f"[{', '.join('*' if length is None else str(length) for length in signature.shape)}]"
+
+
+def sharding_text(signature: Signature) -> str:
+    """`Shard(0) of [16, 8]` for a DTensor, or nothing."""
+    sharding = signature.sharding
+    return f"{', '.join(sharding.placements)} of {list(sharding.global_shape)}" if sharding else ""
+
+
+def failure_text(failure: Failure) -> str:
+    """As the last line of a traceback."""
+    return f"{failure.type}: {failure.message}" if failure.message else failure.type
 
 
 def number(value: float) -> str:

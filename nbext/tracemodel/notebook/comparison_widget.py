@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tracemodel.notebook.channel import read_bundle
-from tracemodel.notebook.comparison_service import ComparisonService
-from tracemodel.notebook.served import ServedWidget, shared_widget
+from tracemodel.notebook.comparison.service import ComparisonService
+from tracemodel.notebook.serving.base_widget import ServedWidget, shared_widget
+from tracemodel.notebook.serving.channel import read_bundle
 
 if TYPE_CHECKING:
     from tracemodel._comparison import Comparison

@@ -20,7 +20,7 @@ from tracemodel.notebook.static_html import render_html
 if TYPE_CHECKING:
     from tracemodel._comparison import Comparison
     from tracemodel._trace import Trace
-    from tracemodel.notebook.served import ServedWidget
+    from tracemodel.notebook.serving.base_widget import ServedWidget
 
 _UNPRUNED_PAGE = 2000
 """Outputs are saved with the notebook, so even an unpruned one has a limit."""
@@ -46,7 +46,7 @@ def show(trace: Trace, prune: bool = True) -> None:
 
 def show_comparison(comparison: Comparison) -> None:
     """As `show` does for a trace."""
-    from tracemodel.notebook.static_comparison import render_comparison
+    from tracemodel.notebook.comparison.static_html import render_comparison
 
     kernel = getattr(get_ipython(), "kernel", None)
     with _reporting("the comparison"), unobserved():
@@ -84,8 +84,8 @@ def _show_widget(widget: ServedWidget, caption: str) -> str:
 
 def _show_static(trace: Trace, outline: Outline, token: str) -> None:
     """A separate output, as a notebook opened without its kernel shows nothing of a widget's."""
-    heading, budget = heading_of(trace), text.PAGE if outline.prune else _UNPRUNED_PAGE
-    lines = list(excerpt(outline, captions.blamed(trace._causes()), budget))
+    heading, budget = heading_of(trace, outline.log), text.PAGE if outline.prune else _UNPRUNED_PAGE
+    lines = list(excerpt(outline, captions.blamed(outline.causes), budget))
     html = render_html(heading, outline, lines, token)
     plain = text.render_text(heading, outline, lines)
     publish_display_data({"text/html": html, "text/plain": plain})

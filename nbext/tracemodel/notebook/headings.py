@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from tracemodel.analysis import captions
 from tracemodel.analysis.captions import Heading
+from tracemodel.log.log import Log
 
 if TYPE_CHECKING:
     from tracemodel._ranks import RankedTrace
@@ -19,10 +20,11 @@ def is_ranked(trace: Trace) -> TypeGuard[RankedTrace]:
     return hasattr(type(trace), "ranks")
 
 
-def heading_of(trace: Trace) -> Heading:
+def heading_of(trace: Trace, log: Log) -> Heading:
+    """`log` is that of the rank whose tree is shown."""
     if not is_ranked(trace):
-        return captions.heading(trace._log, trace._causes(), trace.verdict)
-    blame, log = trace._logs.blame(), trace._log
+        return captions.heading(log, trace._causes(), trace.verdict)
+    blame = trace._logs.blame()
     causes = [blame.cause(culprit, culprit.ranks[0]) for culprit in blame.culprits]
     return Heading(
         captions.flagged(trace.verdict, bool(causes)),

@@ -13,7 +13,7 @@ from IPython.core.getipython import get_ipython
 from tracemodel.analysis.wording import module_name
 from tracemodel.log.log import Log
 from tracemodel.log.rows import Role
-from tracemodel.notebook.channel import RequestError
+from tracemodel.notebook.serving.channel import RequestError
 
 if TYPE_CHECKING:
     from tracemodel._trace import Trace

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 import traitlets
 
-from tracemodel.notebook.channel import read_bundle
-from tracemodel.notebook.downloads import Downloads
 from tracemodel.notebook.headings import is_ranked
-from tracemodel.notebook.scopes import Scopes, Zooms
-from tracemodel.notebook.served import ServedWidget, shared_widget
+from tracemodel.notebook.serving.base_widget import ServedWidget, shared_widget
+from tracemodel.notebook.serving.channel import read_bundle
+from tracemodel.notebook.serving.downloads import Downloads
+from tracemodel.notebook.trace.scopes import Scopes, Zooms
 
 if TYPE_CHECKING:
     from tracemodel._trace import Trace
     from tracemodel.analysis.outline import Outline
-    from tracemodel.notebook.rank_service import RankScopes
+    from tracemodel.notebook.trace.rank_service import RankScopes
 
 
 class TraceWidget(ServedWidget):
@@ -43,7 +43,7 @@ class TraceWidget(ServedWidget):
     def _serve(self, subject: Trace) -> Scopes | RankScopes:
         if not is_ranked(subject):
             return Scopes(subject, self._downloads, self._zooms)
-        from tracemodel.notebook.rank_service import RankScopes
+        from tracemodel.notebook.trace.rank_service import RankScopes
 
         return RankScopes(subject, self._downloads)
 

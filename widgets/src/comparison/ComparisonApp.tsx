@@ -1,6 +1,7 @@
 import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { LayerTree } from "../components/LayerTree";
+import { Problem } from "../components/Problem";
 import { Tabs } from "../components/Tabs";
 import { TreeControls } from "../components/TreeControls";
 import { Verdict } from "../components/Verdict";
@@ -36,11 +37,7 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
         <Tabs tabs={[LAYERS, `Unpaired (${grouped(screen.unpaired)})`]} tab={tab} onTab={onTab} />
         {tab === LAYERS && <TreeControls screen={screen} navigation={navigation} />}
       </div>
-      {problem && (
-        <p class="tm-problem" role="alert">
-          {problem}
-        </p>
-      )}
+      <Problem text={problem} />
       {tab === LAYERS ? (
         <div class="tm-panes" role="tabpanel" aria-label={tab}>
           <LayerTree navigation={navigation} draw={(line: PairLine) => <PairRow line={line} />} />

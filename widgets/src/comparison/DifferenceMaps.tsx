@@ -1,13 +1,13 @@
-import { useMemo, useState } from "preact/hooks";
-import { AxisPickers } from "../components/AxisPickers";
-import { HeatCanvas } from "../components/HeatCanvas";
-import { Legend } from "../components/Legend";
-import { ZoomButtons } from "../components/ZoomButtons";
-import { coloursFor } from "../heatmap/colours";
+import { useState } from "preact/hooks";
+import { Link } from "../components/Link";
+import { AxisPickers } from "../heatmap/AxisPickers";
+import { HeatCanvas } from "../heatmap/HeatCanvas";
+import { Legend } from "../heatmap/Legend";
 import { around, openingSlice } from "../heatmap/slice";
-import type { Tile } from "../heatmap/tile";
-import type { Spot } from "../hooks/useDrag";
-import { type Tiled, useTile } from "../hooks/useTile";
+import { type Colouring, useColours } from "../heatmap/useColours";
+import type { Spot } from "../heatmap/useDrag";
+import { type Tiled, useTile } from "../heatmap/useTile";
+import { ZoomButtons } from "../heatmap/ZoomButtons";
 import type { TileQuery, TileReply } from "../protocol";
 import type { Side } from "./protocol";
 
@@ -26,17 +26,17 @@ export function DifferenceMaps({ shape, worst, loader }: Props) {
   const reference = useTile(slice, loader("reference"));
   const candidate = useTile(slice, loader("candidate"));
   const difference = useTile(slice, loader("difference"));
-  const shared = useScale(reference.value, candidate.value);
-  const own = useScale(difference.value);
+  const shared = useColours(reference.value, candidate.value);
+  const own = useColours(difference.value);
   const slicing = { shape, slice, onChange };
-  const map = (title: string, fetched: Tiled, { colours, onLogarithmic }: typeof own) => (
+  const map = (title: string, fetched: Tiled, { colours, onLogarithmic }: Colouring) => (
     <figure class="tm-heatmap" aria-label={title}>
       <figcaption>{title}</figcaption>
       <div ref={fetched.frame}>
         <HeatCanvas {...slicing} fetched={fetched} colours={colours} spot={spot} onSpot={onSpot} />
       </div>
       <div class="tm-controls">
-        {colours && !colours.empty && <Legend colours={colours} onLogarithmic={onLogarithmic} />}
+        <Legend colours={colours} onLogarithmic={onLogarithmic} />
       </div>
     </figure>
   );
@@ -46,13 +46,7 @@ export function DifferenceMaps({ shape, worst, loader }: Props) {
         <AxisPickers {...slicing} />
         <span>
           largest difference at{" "}
-          <button
-            type="button"
-            class="tm-link"
-            onClick={() => onChange(around(slice, shape, worst))}
-          >
-            [{worst.join(", ")}]
-          </button>
+          <Link onClick={() => onChange(around(slice, shape, worst))}>[{worst.join(", ")}]</Link>
         </span>
         <ZoomButtons {...slicing} />
       </div>
@@ -63,13 +57,4 @@ export function DifferenceMaps({ shape, worst, loader }: Props) {
       </div>
     </>
   );
-}
-
-function useScale(...tiles: (Tile | undefined)[]) {
-  const [logarithmic, onLogarithmic] = useState<boolean | null>(null);
-  const colours = useMemo(() => {
-    const values = tiles.flatMap((tile) => (tile ? Array.from(tile.values) : []));
-    return values.length ? coloursFor(Float64Array.from(values), logarithmic) : undefined;
-  }, [...tiles, logarithmic]);
-  return { colours, onLogarithmic };
 }

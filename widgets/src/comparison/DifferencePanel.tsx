@@ -1,7 +1,7 @@
 import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { Drawer } from "../components/Drawer";
-import { TensorPicture } from "../components/TensorPicture";
+import { TensorPicture } from "../heatmap/TensorPicture";
 import type { Attempt } from "../hooks/useAttempt";
 import { DifferenceMaps, type Loader } from "./DifferenceMaps";
 import { isKept } from "./metricsColumns";

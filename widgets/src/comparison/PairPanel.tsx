@@ -1,3 +1,4 @@
+import { Problem } from "../components/Problem";
 import { Table } from "../components/Table";
 import { classes } from "../format";
 import { useAnswer } from "../hooks/useAnswer";
@@ -34,7 +35,7 @@ export function PairPanel({ call, shown, onShow }: Props) {
   );
   return (
     <section class="tm-call" aria-label="Selected pair">
-      {problem && <p class="tm-problem">{problem}</p>}
+      <Problem text={problem} />
       {pair && (
         <div class={classes("tm-call-head tm-sides", stale && "tm-stale")}>
           {SIDES.map((side) => (

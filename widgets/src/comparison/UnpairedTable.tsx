@@ -1,4 +1,5 @@
 import { whole, words } from "../cells";
+import { Link } from "../components/Link";
 import { type Column, Table } from "../components/Table";
 import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
@@ -13,13 +14,7 @@ export function UnpairedTable({ onGoTo }: { onGoTo: (call: number) => void }) {
       name: "path",
       title: (row) => row.name,
       content: ({ side, name, call }) =>
-        side === "candidate" ? (
-          name
-        ) : (
-          <button type="button" class="tm-link" onClick={() => onGoTo(call)}>
-            {name}
-          </button>
-        ),
+        side === "candidate" ? name : <Link onClick={() => onGoTo(call)}>{name}</Link>,
     },
     words("type"),
     { name: "source", content: (row) => row.source?.place, title: (row) => row.source?.code ?? "" },

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { Problem } from "./Problem";
 
 interface Props {
   label: string;
@@ -27,11 +28,7 @@ export function Drawer({ label, title, subtitle, waiting, problem, onClose, chil
           ×
         </button>
       </div>
-      {problem && (
-        <p class="tm-problem" role="alert">
-          {problem}
-        </p>
-      )}
+      <Problem text={problem} />
       {!problem && waiting && <p class="tm-empty">{waiting}</p>}
       {children}
     </section>

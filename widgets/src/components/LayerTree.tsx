@@ -3,6 +3,7 @@ import type { Navigation } from "../hooks/useNavigation";
 import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
 import type { Line } from "../protocol";
+import { Problem } from "./Problem";
 import { TreeList } from "./TreeList";
 
 interface Props<Drawn> {
@@ -27,7 +28,7 @@ export function LayerTree<Drawn extends Line>({ navigation, draw }: Props<Drawn>
 
   return (
     <div class="tm-layers">
-      {rows.problem && <p class="tm-problem">{rows.problem}</p>}
+      <Problem text={rows.problem} />
       {rows.ready && !rows.stale && rows.total === 0 && (
         <p class="tm-empty">No call in step {view.step} matches the filter.</p>
       )}

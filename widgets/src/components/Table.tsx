@@ -4,6 +4,7 @@ import { classes } from "../format";
 import type { Rows } from "../hooks/usePages";
 import type { Scroller } from "../hooks/useScroller";
 import type { Order } from "../protocol";
+import { Problem } from "./Problem";
 
 export const UNSORTED: Order = { sort: null, descending: false };
 
@@ -55,7 +56,7 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
   );
   return (
     <div class="tm-tensors">
-      {rows.problem && <p class="tm-problem">{rows.problem}</p>}
+      <Problem text={rows.problem} />
       <div
         class="tm-table"
         ref={scroller.ref}

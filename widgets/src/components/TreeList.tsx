@@ -26,20 +26,20 @@ export function TreeList<Node extends TreeNode>(props: Props<Node>) {
   const { rows, scroller, jump, onOpen, onVisit } = props;
   const [prefix] = useState(() => `tm-${Math.random().toString(36).slice(2)}`);
   const [cursor, setCursor] = useState(jump.line);
-  const owed = useRef<{ jumped?: Jump; visit?: boolean }>({}).current;
+  const pending = useRef<{ jumped?: Jump; visit?: boolean }>({}).current;
   const { positions, before, after } = scroller.layout(rows.total);
 
   // Both wait for their rows, and a jump also for the list to be on the page.
   const settle = () => {
     if (rows.stale) return;
-    if (owed.jumped !== jump && scroller.ref.current?.clientHeight) {
-      owed.jumped = jump;
+    if (pending.jumped !== jump && scroller.ref.current?.clientHeight) {
+      pending.jumped = jump;
       setCursor(jump.line);
       scroller.bringIntoView(jump.line, true);
     }
     const node = rows.at(cursor);
-    if (owed.visit && node) {
-      owed.visit = false;
+    if (pending.visit && node) {
+      pending.visit = false;
       onVisit(node, false);
     }
   };
@@ -47,7 +47,7 @@ export function TreeList<Node extends TreeNode>(props: Props<Node>) {
 
   function moveTo(position: number) {
     const target = clamp(position, 0, rows.total - 1);
-    owed.visit = target !== cursor;
+    pending.visit = target !== cursor;
     setCursor(target);
     scroller.bringIntoView(target);
   }

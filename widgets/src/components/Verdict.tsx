@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { counted } from "../format";
 import type { Finding, Opening } from "../protocol";
+import { Link } from "./Link";
 
 interface Props {
   screen: Opening;
@@ -17,13 +18,7 @@ export function Verdict({ screen, onGoTo, children }: Props) {
     <>
       <span>{text}</span>
       {finding?.call != null && (
-        <button
-          type="button"
-          class="tm-link"
-          onClick={() => onGoTo(finding.call as number, finding.rank)}
-        >
-          Show
-        </button>
+        <Link onClick={() => onGoTo(finding.call as number, finding.rank)}>Show</Link>
       )}
     </>
   );

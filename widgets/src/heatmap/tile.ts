@@ -1,9 +1,9 @@
 /** The cells that the kernel sent for one window. Each holds one real element of the tensor. */
 
 import { brief, clamp, exact, grouped } from "../format";
-import type { Spot } from "../hooks/useDrag";
 import type { Span, TileQuery, TileReply } from "../protocol";
 import type { Side, Slice } from "./slice";
+import type { Spot } from "./useDrag";
 
 export class Tile {
   readonly width: number;

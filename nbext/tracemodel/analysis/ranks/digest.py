@@ -11,6 +11,7 @@ import numpy as np
 from tracemodel.analysis import findings, non_finite
 from tracemodel.analysis.findings import Cause
 from tracemodel.analysis.origins import Origin, OriginTracker
+from tracemodel.analysis.weights import bad_weights
 from tracemodel.analysis.wording import call_name
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Failure, Role
@@ -199,7 +200,7 @@ def _forward(log: Log, clock: _Clock, fault: Fault, origin: Origin) -> Fault:
 def _evidence(log: Log, origin: Origin) -> Evidence:
     if origin.maker == NONE:
         return Evidence.DATA
-    weights = [value for _, value in non_finite.bad_weights(log, origin)]
+    weights = [value for _, value in bad_weights(log, origin)]
     if any(_is_shard(log, value) for value in weights) or _takes_bad_shard(log, origin):
         return Evidence.SHARD
     return Evidence.WEIGHT if weights else Evidence.NONE

@@ -1,0 +1,105 @@
+"""Lines of the tree and the details of a call, as the front end draws them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracemodel.analysis.outline import Fold, Outline, Row
+from tracemodel.analysis.wording import call_name, non_finite_counts, tensor_type, value_line
+from tracemodel.log.forms import shorten
+from tracemodel.log.rows import NONE, CallFlag
+from tracemodel.notebook.serving.encoding import LONGEST_TEXT, Json, frame_json, json_number
+from tracemodel.notebook.serving.tree import Line
+
+if TYPE_CHECKING:
+    from tracemodel._call import Call
+
+_MOST_ARGUMENTS = 100
+_MOST_BARS = 20
+
+
+def line_json(outline: Outline, line: Line, is_flat: bool) -> Json:
+    row = line.row
+    common = {"depth": line.depth, "parent": line.parent, "expanded": line.expanded}
+    common |= {"nonFinite": row.non_finite}
+    if isinstance(row, Fold):
+        return {**common, **_fold_json(outline, row)}
+    listed = {"label": call_name(outline.log, row.call), "expandable": False} if is_flat else {}
+    return {**common, **_row_json(outline, row), **listed}
+
+
+def call_json(call: Call) -> Json:
+    log = call._log
+    flags = CallFlag(log.calls[call.id].flags)
+    stack = call.stack
+    return {
+        "call": call.id,
+        "name": call_name(log, call.id),
+        "kind": call.kind,
+        "type": call.type,
+        "qualifiedName": log.site_of(call.id).qualified_name,
+        "step": call.step,
+        "training": CallFlag.TRAINING in flags,
+        "opaque": CallFlag.OPAQUE in flags,
+        "inferred": CallFlag.INFERRED in flags,
+        "error": call.error and shorten(call.error, LONGEST_TEXT),
+        "arguments": _pairs(call.arguments),
+        "settings": _pairs(log.site_of(call.id).attributes),
+        "source": frame_json(stack[0]) if stack else None,
+    }
+
+
+def _pairs(texts: dict[str, str]) -> list[tuple[str, str]]:
+    pairs = [(name, shorten(text, 200)) for name, text in texts.items()]
+    rest = len(pairs) - _MOST_ARGUMENTS
+    return pairs if rest <= 0 else [*pairs[:_MOST_ARGUMENTS], ("…", f"{rest:,} more")]
+
+
+def _row_json(outline: Outline, row: Row) -> Json:
+    log, has_output = outline.log, row.output != NONE
+    is_single = has_output and log.signature_of(row.output).numel == 1
+    # The summary of a complex number is not its value.
+    is_single = is_single and "complex" not in log.signature_of(row.output).dtype
+    return {
+        "kind": row.kind,
+        "call": row.call,
+        "label": row.label,
+        "type": row.type,
+        "expandable": row.child_count > 0,
+        "weights": row.weights,
+        "output": tensor_type(log.signature_of(row.output), device=False) if has_output else "",
+        "summary": value_line(log, row.output) if has_output else "",
+        "std": json_number(log.values[row.output].std) if has_output else None,
+        "single": json_number(log.values[row.output].max) if is_single else None,
+        "counts": non_finite_counts(log, row.output) if has_output else "",
+        "culprit": row.culprit,
+        "holdsCulprit": row.holds_culprit,
+        "ending": row.ending,
+        "opaque": row.opaque,
+    }
+
+
+def _fold_json(outline: Outline, fold: Fold) -> Json:
+    values = outline.columns.first_outputs(fold.members)
+    heights = np.full(len(values), np.nan)
+    heights[values != NONE] = outline.columns.magnitudes(values[values != NONE])
+    bars = min(len(values), _MOST_BARS)
+    starts = np.arange(bars) * len(values) // bars
+    flagged = np.logical_or.reduceat(outline.non_finite[fold.members], starts)
+    return {
+        "kind": "fold",
+        "call": int(fold.members[0]),
+        "last": int(fold.members[-1]),
+        "label": fold.label,
+        "type": fold.type,
+        "expandable": True,
+        "count": len(values),
+        "strip": [
+            {"height": json_number(height), "nonFinite": flag}
+            for height, flag in zip(
+                np.fmax.reduceat(heights, starts).tolist(), flagged.tolist(), strict=True
+            )
+        ],
+    }

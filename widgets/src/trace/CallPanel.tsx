@@ -1,0 +1,77 @@
+import { useState } from "preact/hooks";
+import { type Action, Actions } from "../components/Actions";
+import { UNSORTED } from "../components/Table";
+import { classes } from "../format";
+import { useAnswer } from "../hooks/useAnswer";
+import type { CallDetails, TensorRow } from "../protocol";
+import { Source } from "./Source";
+import { TensorTable } from "./TensorTable";
+
+interface Props {
+  call: number;
+  shown?: number;
+  replays: boolean;
+  actionsFor: (call: CallDetails) => Action[];
+  onMaterialize: (row: TensorRow) => void;
+}
+
+/** The selected call: where it was made, what it was given, and its tensors. */
+export function CallPanel({ call, actionsFor, ...tables }: Props) {
+  const { value: details, stale, problem } = useAnswer("call", { call });
+  const [order, setOrder] = useState(UNSORTED);
+  if (problem) return <p class="tm-call tm-problem">{problem}</p>;
+  return (
+    <section class="tm-call" aria-label="Selected call">
+      {details && (
+        <div class={classes("tm-call-head", stale && "tm-stale")}>
+          <div class="tm-title">
+            <strong>{details.name}</strong>
+            <span class="tm-faint" title={details.qualifiedName}>
+              {details.kind === "module" ? details.type : details.qualifiedName}
+            </span>
+            {details.training && <span class="tm-badge">training</span>}
+            <Actions key={details.call} actions={actionsFor(details)} />
+          </div>
+          {details.source && <Source call={details.call} frame={details.source} />}
+          {details.error && <div class="tm-error">{details.error}</div>}
+          {remarksOn(details).map((remark) => (
+            <div class="tm-faint" key={remark}>
+              {remark}
+            </div>
+          ))}
+        </div>
+      )}
+      <TensorTable listing={{ call, text: "", ...order }} onOrder={setOrder} {...tables} />
+      {details && (
+        <dl class={classes("tm-facts", stale && "tm-stale")}>
+          <Pairs label="arguments" pairs={details.arguments} />
+          <Pairs label="settings" pairs={details.settings} />
+        </dl>
+      )}
+    </section>
+  );
+}
+
+function Pairs({ label, pairs }: { label: string; pairs: [string, string][] }) {
+  if (!pairs.length) return null;
+  return (
+    <>
+      <dt>{label}</dt>
+      <dd>
+        {pairs.map(([name, text]) => (
+          <code key={name}>
+            <span class="tm-faint">{name}=</span>
+            {text}
+          </code>
+        ))}
+      </dd>
+    </>
+  );
+}
+
+function remarksOn({ opaque, inferred }: CallDetails): string[] {
+  return [
+    opaque && "It is fused or scripted, so what ran inside could not be seen.",
+    inferred && "Its forward() was called directly, so its own inputs and outputs were not seen.",
+  ].filter((remark) => remark !== false);
+}

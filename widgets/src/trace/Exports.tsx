@@ -1,0 +1,41 @@
+import { useContext } from "preact/hooks";
+import { ChannelContext } from "../channel";
+import { Actions } from "../components/Actions";
+import { counted } from "../format";
+import type { Listing } from "../protocol";
+import { download } from "./download";
+
+interface Props {
+  /** The rows of "All tensors", which are what is exported. */
+  listing: Listing;
+  onSave: () => void;
+}
+
+export function Exports({ listing, onSave }: Props) {
+  const channel = useContext(ChannelContext);
+  const which = listing.text.trim() ? "the tensors that match the filter" : "all tensors";
+  return (
+    <Actions
+      actions={[
+        {
+          label: "DataFrame",
+          title: `Put the table of ${which} in a new variable`,
+          async run() {
+            const { variable, rows } = await channel.ask("dataframe", { listing });
+            return (
+              <>
+                {counted(rows, "row")} now in <code>{variable}</code>
+              </>
+            );
+          },
+        },
+        {
+          label: "CSV",
+          title: `Download the table of ${which}`,
+          run: async (report) => download(channel, await channel.ask("csv", { listing }), report),
+        },
+        { label: "Save", title: "Save the trace to a folder", run: async () => void onSave() },
+      ]}
+    />
+  );
+}

@@ -1,0 +1,70 @@
+import { useContext } from "preact/hooks";
+import { ChannelContext } from "../channel";
+import { type Action, Actions, copying } from "../components/Actions";
+import { Drawer } from "../components/Drawer";
+import { TensorPicture } from "../heatmap/TensorPicture";
+import type { Attempt } from "../hooks/useAttempt";
+import type { Materialized, Screen, TensorRow } from "../protocol";
+import { download } from "./download";
+import { isRecomputable } from "./tensorColumns";
+
+const RECOMPUTING = "No copy was kept. Recomputing it by running its step again…";
+const RECOMPUTED = "Recomputed. Its fingerprint equals the recorded one.";
+const JOINED = "This is the whole tensor, joined from what the ranks saved.";
+const SHARD = "This is only the part that this rank holds.";
+
+interface Props {
+  attempt: Attempt<TensorRow, Materialized>;
+  screen: Screen;
+  onClose: () => void;
+}
+
+/** The materialized tensor, or why there is none. */
+export function TensorPanel({ attempt, screen, onClose }: Props) {
+  const { subject: row, result: tensor, problem } = attempt;
+  const recomputes = screen.replays && isRecomputable(row);
+  return (
+    <Drawer
+      label="Materialized tensor"
+      title={`${row.path} · ${row.role === "grad" ? "gradient of " : ""}${row.name}`}
+      subtitle={`step ${row.step} · ${row.device} ${row.dtype}${row.shape} ${row.placements}`}
+      waiting={!tensor && (recomputes ? RECOMPUTING : "Reading the values…")}
+      problem={problem}
+      onClose={onClose}
+    >
+      {tensor && recomputes && <p class="tm-faint">{RECOMPUTED}</p>}
+      {tensor && row.placements && <p class="tm-faint">{screen.ranks ? JOINED : SHARD}</p>}
+      {tensor && <Contents key={tensor.variable} tensor={tensor} />}
+    </Drawer>
+  );
+}
+
+function Contents({ tensor }: { tensor: Materialized }) {
+  const channel = useContext(ChannelContext);
+  const { slot, code, histogram, remark } = tensor;
+  const copy = copying("Copy code", "Copy the code that gets this tensor", code ?? "");
+  const save: Action = {
+    label: "Download .safetensors",
+    title: "Download the recorded values",
+    run: async (report) => download(channel, await channel.ask("safetensors", { slot }), report),
+  };
+  return (
+    <>
+      {remark && <p class="tm-faint">{remark}</p>}
+      {histogram && (
+        <TensorPicture
+          shape={tensor.shape}
+          distribution={histogram}
+          load={(query) => channel.ask("tile", { slot, ...query })}
+        />
+      )}
+      <div class="tm-handover">
+        <span>
+          Now in <code class="tm-variable">{tensor.variable}</code>
+        </span>
+        {code && <code class="tm-code">{code}</code>}
+        <Actions actions={code ? [copy, save] : [save]} />
+      </div>
+    </>
+  );
+}

@@ -1,0 +1,137 @@
+import { useContext, useState } from "preact/hooks";
+import { ChannelContext } from "../channel";
+import { type Action, Actions } from "../components/Actions";
+import { LayerTree } from "../components/LayerTree";
+import { Problem } from "../components/Problem";
+import { UNSORTED } from "../components/Table";
+import { Tabs } from "../components/Tabs";
+import { TreeControls } from "../components/TreeControls";
+import { Verdict } from "../components/Verdict";
+import { useAttempt } from "../hooks/useAttempt";
+import { useNavigation } from "../hooks/useNavigation";
+import { type Selection, useSharedSelection } from "../hooks/useSharedSelection";
+import { LAYERS, useTabs } from "../hooks/useTabs";
+import type { CallDetails, CallLine, FoldLine, Order, Screen, TensorRow, View } from "../protocol";
+import { AcrossPanel } from "./AcrossPanel";
+import { CallPanel } from "./CallPanel";
+import { CallRow } from "./CallRow";
+import { Charts } from "./Charts";
+import { Exports } from "./Exports";
+import { FoldRow } from "./FoldRow";
+import { ProgramPanel } from "./ProgramPanel";
+import { SaveForm } from "./SaveForm";
+import { TensorPanel } from "./TensorPanel";
+import { TensorTable } from "./TensorTable";
+
+interface Props {
+  screen: Screen;
+  selection?: Selection;
+  onZoom?: (call: number) => Promise<void>;
+  /** Left up to date, for the view that takes this one's place. */
+  whereabouts?: Whereabouts;
+  onRank?: (rank: number, call: number) => void;
+}
+
+export interface Whereabouts {
+  view: View;
+  selected: number | null;
+  tab: string;
+}
+
+const TENSORS = "All tensors";
+const ACROSS = "Across ranks";
+
+export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Props) {
+  const channel = useContext(ChannelContext);
+  const navigation = useNavigation(screen.place);
+  const { tab, onTab, goTo } = useTabs(navigation, whereabouts?.tab);
+  const tensor = useAttempt(({ slot }: TensorRow) => channel.ask("materialize", { slot }));
+  const program = useAttempt(({ call }: CallDetails) => channel.ask("program", { call }));
+  const [order, setOrder] = useState<Order>(UNSORTED);
+  const [saving, setSaving] = useState(false);
+  useSharedSelection(navigation, selection);
+
+  const { view, selected } = navigation;
+  if (whereabouts) Object.assign(whereabouts, { view, selected, tab });
+  const show = (call: number, rank?: number) =>
+    rank === undefined || rank === screen.scope.rank ? goTo(call) : onRank?.(rank, call);
+  const { replays, hasOperators, findings } = screen;
+  const zooming = (call: number) =>
+    onZoom && replays && !hasOperators ? [findOperator(() => onZoom(call))] : [];
+  const writing = (details: CallDetails): Action => ({
+    label: "Program",
+    title: "Run this call again, and show it as straight-line Python",
+    run: () => program.start(details).then(() => null),
+  });
+  const blamed = findings[0]?.forward ? findings[0].call : null;
+  const verdict = (
+    <Verdict screen={screen} onGoTo={show}>
+      {blamed !== null && (
+        <div class="tm-primary">
+          <Actions actions={zooming(blamed)} />
+        </div>
+      )}
+    </Verdict>
+  );
+  if (!screen.steps) return verdict;
+
+  const listing = { call: null, text: view.filter, ...order };
+  const tables = { shown: tensor.attempt?.subject.slot, replays, onMaterialize: tensor.start };
+  return (
+    <>
+      {verdict}
+      <Charts screen={screen} step={view.step} selected={selected} onGoTo={goTo} />
+      <div class="tm-toolbar">
+        <Tabs
+          tabs={screen.ranks ? [LAYERS, ACROSS, TENSORS] : [LAYERS, TENSORS]}
+          tab={tab}
+          onTab={onTab}
+        />
+        <TreeControls screen={screen} navigation={navigation} onlyFilter={tab === TENSORS} />
+        <Exports listing={listing} onSave={() => setSaving(!saving)} />
+      </div>
+      {saving && <SaveForm onClose={() => setSaving(false)} />}
+      <Problem text={navigation.problem} />
+      {tab === TENSORS ? (
+        <div class="tm-all" role="tabpanel" aria-label={tab}>
+          <TensorTable listing={listing} onOrder={setOrder} onGoTo={goTo} {...tables} />
+        </div>
+      ) : (
+        <div class="tm-panes" role="tabpanel" aria-label={tab}>
+          <LayerTree navigation={navigation} draw={drawLine} />
+          {selected === null ? (
+            <p class="tm-call tm-empty">Select a call to see its tensors.</p>
+          ) : tab === ACROSS ? (
+            <AcrossPanel key={selected} call={selected} rank={screen.scope.rank} onGoTo={show} />
+          ) : (
+            <CallPanel
+              call={selected}
+              actionsFor={(call) => (replays ? [...zooming(call.call), writing(call)] : [])}
+              {...tables}
+            />
+          )}
+        </div>
+      )}
+      {program.attempt && <ProgramPanel attempt={program.attempt} onClose={program.dismiss} />}
+      {tensor.attempt && (
+        <TensorPanel attempt={tensor.attempt} screen={screen} onClose={tensor.dismiss} />
+      )}
+    </>
+  );
+}
+
+function drawLine(line: CallLine | FoldLine) {
+  return line.kind === "fold" ? <FoldRow line={line} /> : <CallRow line={line} />;
+}
+
+function findOperator(zoom: () => Promise<void>): Action {
+  return {
+    label: "Find the operator",
+    title: "Run this call again with its operators recorded",
+    async run(report) {
+      report("Running it again…");
+      await zoom();
+      return null;
+    },
+  };
+}

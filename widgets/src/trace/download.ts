@@ -1,0 +1,27 @@
+import type { Channel } from "../channel";
+import type { Download } from "../protocol";
+
+/** Fetch a file from the kernel a chunk at a time, and hand it to the browser. */
+export async function download(
+  channel: Channel,
+  { ticket, name }: Download,
+  report: (progress: string) => void,
+): Promise<string> {
+  const parts: Blob[] = [];
+  let size = 0;
+  for (;;) {
+    const { done, buffers } = await channel.ask("chunk", { ticket });
+    if (done) break;
+    // The browser may move a blob to disk, which it cannot do with a buffer.
+    const part = new Blob(buffers as BlobPart[]);
+    parts.push(part);
+    size += part.size;
+    report(`${Math.round(size / 1e6)} MB so far…`);
+  }
+  const link = document.createElement("a");
+  link.href = URL.createObjectURL(new Blob(parts));
+  link.download = name;
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+  return `Downloaded ${name}`;
+}
