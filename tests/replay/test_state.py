@@ -50,6 +50,25 @@ def test_a_cache_that_is_a_module_and_no_submodule():
     check_every_step(Calling(cache := Cache()), holder=cache)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_result_holds_such_a_cache_as_the_call_left_it(in_place):
+    class Returning(nn.Module):
+        def forward(self, x, cache):
+            cache.keys = cache.keys.add_(x) if in_place else torch.cat([cache.keys, x])
+            return x * 2, {"cache": cache}
+
+    model, cache, keys = Returning(), Cache(), []
+    cache(torch.ones(1, 4))
+    with tracemodel.trace() as run:
+        for _ in range(3):
+            keys += tensors(model(torch.randn(1, 4), cache)[1]["cache"].keys)
+    for call, expected in zip(run.roots, keys, strict=True):
+        for _, result in (call.replay(), call.program()()):
+            assert type(result["cache"]) is Cache
+            assert same(result["cache"].keys, expected)
+    assert same(cache.keys, keys[-1])
+
+
 class Rows(nn.Module):
     """Writes a row in the middle at each call, from call `start` on."""
 

@@ -1,5 +1,7 @@
 """A trace notices each way in which a model can change between two steps."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -126,3 +128,22 @@ def test_lists_that_were_both_empty_are_still_two():
     with tracemodel.trace() as run:
         model(x)
     assert same(run[""].replay(), x)
+
+
+@pytest.mark.parametrize("width", [2, 10_000])
+def test_caches_that_grow_along_either_axis_or_are_rewritten(width):
+    class Reading(nn.Module):
+        def forward(self, holder):
+            return [one * 2 for one in holder.caches]
+
+    holder = SimpleNamespace(caches=[torch.randn(3, 1, width) for _ in range(3)])
+    model, outputs = Reading(), []
+    with tracemodel.trace(keep="inputs") as run:
+        for step, axis in enumerate([1, 1, 1, 0, 0, 1, 1, 1]):
+            outputs.append(model(holder))
+            holder.caches = [
+                torch.cat([one, torch.randn_like(one.narrow(axis, 0, 1))], axis)
+                for one in holder.caches
+            ]
+            holder.caches[1][-2, -2, -1] += step % 3 == 2
+    assert same([call.replay() for call in run.roots], outputs)

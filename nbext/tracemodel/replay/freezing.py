@@ -8,7 +8,7 @@ import pickle
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -59,12 +59,17 @@ class Frozen:
         return unpickler.load()
 
 
-def freeze(item: object, replace: Callable[[Tensor], object], limit: float) -> Frozen:
-    """Raises `TooLarge` past `limit` bytes besides the tensors, and whatever pickling raises."""
+def freeze(
+    item: object, replace: Callable[[Tensor], object], limit: float, unshared: Container[int] = ()
+) -> Frozen:
+    """Raises `TooLarge` past `limit` bytes besides the tensors, and whatever pickling raises.
+
+    Modules are shared with the original, except those whose `id` is in `unshared`.
+    """
     if type(item) in _EMPTY and not item:
         return Frozen(_EMPTY[type(item)])
     file = _Bounded(limit)
-    pickler = _Pickler(file, replace)
+    pickler = _Pickler(file, replace, unshared)
     pickler.dump(item)
     omitted = pickler.omitted() if pickler.self_pickling else ()
     return Frozen(b"".join(file.chunks), tuple(pickler.parts), tuple(pickler.modules), omitted)
@@ -93,13 +98,16 @@ class _Bounded:
 class _Pickler(pickle.Pickler):
     """Unlike `persistent_id`, `reducer_override` is not called for every number and string."""
 
-    def __init__(self, file: _Bounded, replace: Callable[[Tensor], object]) -> None:
+    def __init__(
+        self, file: _Bounded, replace: Callable[[Tensor], object], unshared: Container[int]
+    ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.parts: list[object] = []
         self.modules: list[nn.Module] = []
         self.self_pickling: list[object] = []
         self._file = file
         self._replace = replace
+        self._unshared = unshared
         self._tensors: set[int] = set()
 
     def reducer_override(self, item: Any) -> Any:
@@ -108,7 +116,7 @@ class _Pickler(pickle.Pickler):
         if issubclass(type(item), Tensor):
             self._tensors.add(id(item))
             self.parts.append(self._replace(item))
-        elif _is_shared(item):
+        elif _is_shared(item) and id(item) not in self._unshared:
             self.parts.append(item)
             owner: Any = item.__self__ if type(item) is types.MethodType else item
             if issubclass(type(owner), nn.Module) and not is_transparent(unwrapped(owner)):

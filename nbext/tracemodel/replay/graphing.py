@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 import sys
 import warnings
@@ -188,8 +189,9 @@ class Builder:
             return Output(name)
 
         nodes: dict[str, fx.Node] = {}
+        modules = call.scene.backup.altered_modules(output)
         try:
-            self.result.template = freeze(output, take_out, float("inf"))
+            self.result.template = freeze(output, take_out, math.inf, modules)
         except Exception as error:
             raise ReplayError(f"The call's result cannot be rebuilt: {error}.") from error
         self._graph.output(nodes["output"] if isinstance(output, Tensor) else nodes)

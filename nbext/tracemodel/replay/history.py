@@ -76,9 +76,11 @@ class History:
             self._codes = codes_of(modules, noted.attributes.owners_of_more_than_scalars(), classes)
 
     def copy_frozen_weights(self) -> bool:
-        """Before the first call, in case one is a cache. Returns whether there are any."""
-        room = _ROOM_FOR_FROZEN_WEIGHTS
-        for path, part in self.module.named_modules() if self._has_frozen_weights else ():
+        """Only before the first call, in case one is a cache. Returns whether there are any."""
+        if not self._has_frozen_weights:
+            return False
+        room, self._has_frozen_weights = _ROOM_FOR_FROZEN_WEIGHTS, False
+        for path, part in self.module.named_modules():
             is_torchs = type(part).__module__.startswith("torch.nn.")
             for name, weight in () if is_torchs else torch_private.own_parameters(part):
                 if _is_frozen(weight) and weight.nbytes <= room:

@@ -75,20 +75,31 @@ class Backup:
 
     def rescued(self, result: Any) -> Any:
         """`result`, or a copy of it if putting things back would alter it."""
-        held = [item for _, item in reachable({"": result}, modules=False)]
+        modules = self.altered_modules(result)
+        held = [*_within(result, modules=False), *_within(list(modules.values()), modules=True)]
         with torch_private.without_function_modes():
             storages = self._altered_storages(held)
             if not storages and not any(map(self._was_altered, held)):
                 return result
+
+            def own_copy(tensor: Tensor) -> Tensor:
+                return tensor.clone() if storage_of(tensor) in storages else tensor
+
             try:
-                return freeze(
-                    result,
-                    lambda one: one.clone() if storage_of(one) in storages else one,
-                    math.inf,
-                ).thaw()
+                return freeze(result, own_copy, math.inf, modules).thaw()
             except Exception as error:
                 message = f"The result is part of the module's state, and cannot be copied: {error}"
                 raise ReplayError(message) from error
+
+    def altered_modules(self, result: Any) -> dict[int, nn.Module]:
+        """By `id`, those in `result` that putting things back would alter, and their submodules."""
+        found: list[Any] = []
+        with torch_private.without_function_modes():
+            for module in filter(_is_module, _within(result, modules=False)):
+                held = _within(module, modules=True)
+                if any(map(self._was_altered, held)) or self._altered_storages(held):
+                    found += module.modules()
+        return {id(module): module for module in found}
 
     def _add(self, name: str, item: Any) -> None:
         kind, undo = type(item), self._undo
@@ -153,6 +164,14 @@ class Backup:
         for container, content in self._containers.values():
             if not _holds(container, content):
                 _refill(container, content)
+
+
+def _within(root: object, *, modules: bool) -> list[Any]:
+    return [item for _, item in reachable({"": root}, modules=modules)]
+
+
+def _is_module(item: object) -> bool:
+    return issubclass(type(item), nn.Module)
 
 
 def _differ(tensor: Tensor, copy: Tensor) -> bool:

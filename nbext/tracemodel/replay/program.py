@@ -23,7 +23,7 @@ from tracemodel.replay.audience import private_stage
 from tracemodel.replay.graphing import Graphed, Output, snapshot_of
 from tracemodel.replay.preserving import preserved
 from tracemodel.replay.recording import Recording
-from tracemodel.replay.tensors import laid_out_like
+from tracemodel.replay.reviving import laid_out_like
 from tracemodel.replay.verifying import verified_visit, warn
 from tracemodel.replay.visiting import Visit
 from tracemodel.replay.watching import graph_of

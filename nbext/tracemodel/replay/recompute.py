@@ -16,7 +16,8 @@ from tracemodel.log.rows import Role
 from tracemodel.replay import rerun
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.edits import edited_weights
-from tracemodel.replay.recording import Recording, Snapshot
+from tracemodel.replay.recording import Recording
+from tracemodel.replay.snapshots import Snapshot
 from tracemodel.replay.verifying import undoing_a_refusal
 from tracemodel.replay.visiting import Visit, visit
 

@@ -5,13 +5,10 @@ Only an outermost call gets a snapshot. Any call within it is reached by running
 
 from __future__ import annotations
 
-import sys
+import itertools
 import weakref
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -19,56 +16,19 @@ from torch import Tensor, nn
 from tracemodel.capture.invocation import Invocation, OpenCall
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.naming import Model
-from tracemodel.capture.operator_names import Operator
 from tracemodel.capture.options import Options
-from tracemodel.capture.surroundings import frames_from
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag
-from tracemodel.replay.arguments import Arguments
-from tracemodel.replay.code_reading import Code
-from tracemodel.replay.freezing import Frozen, freeze
 from tracemodel.replay.history import History
-from tracemodel.replay.modes import Modes, RandomState, random_fingerprint, random_state
+from tracemodel.replay.modes import random_fingerprint
+from tracemodel.replay.snapshots import Snapshot, SnapshotTaker
 from tracemodel.replay.state import State
-from tracemodel.replay.surveying import Key
-from tracemodel.replay.tensors import KeptTensor, TensorKeeping
+from tracemodel.replay.tensors import TensorKeeping
 
 _MOST_MODELS = 8
 _LEAST_ROOM = 4 << 20
-_BYTES_OF = {"snapshot": 1200, "tensor": 500, "entry": 150, "generator": 5100, "python": 25_000}
-
-
-@dataclass(slots=True, eq=False)
-class Snapshot:
-    """The start of a call that has no recorded run around it."""
-
-    operator: Operator | None
-    site: int
-    is_direct: bool
-    """`forward` was called directly, so the module's hooks did not run."""
-    arguments: Frozen | str
-    """`(args, kwargs)`, or why they could not be copied."""
-    modes: Modes
-    random: RandomState
-    history: History | None
-    state: State | None
-    first_row: int
-    size: int = 0
-    guests: Sequence[tuple[History, State]] = ()
-    """The modules within its arguments and attributes, such as a cache that is a module."""
-    aliases: Sequence[tuple[Key, int]] = ()
-    """Each attribute that was itself passed, with its position among the arguments."""
-
-    @property
-    def states(self) -> list[tuple[History, State]]:
-        own = [(self.history, self.state)] if self.history and self.state else []
-        return [*self.guests, *own]
-
-    @property
-    def subject(self) -> Any:
-        return self.operator if self.history is None else self.history.module
 
 
 class Recording:
@@ -82,9 +42,22 @@ class Recording:
         """By site."""
         self._held: dict[Model, nn.Module | None] = {}
         self.snapshots: OrderedDict[int, Snapshot] = OrderedDict()
+        self.room = max(options.memory // 16, _LEAST_ROOM)
+        """Bytes left for snapshots, not counting their tensors, which go to the log's store."""
+        self._numbers = itertools.count()
         self.snapshot_numbers = array("i")
         self.random_fingerprints = array("Q")
         """By row, like `snapshot_numbers`. 0 where no module was in training mode."""
+
+    def add(self, snapshot: Snapshot) -> int:
+        """Returns its number. As with tensors, the first step and the latest ones stay."""
+        snapshots, number = self.snapshots, next(self._numbers)
+        snapshots[number] = snapshot
+        self.room -= snapshot.size
+        while self.room < 0 and len(snapshots) > 2:
+            _, second = itertools.islice(snapshots, 2)
+            self.room += snapshots.pop(second).size
+        return number
 
     def hold(self, model: Model) -> None:
         """A model built in a function can be replayed, but a sweep must not pile up its models."""
@@ -135,21 +108,16 @@ class Recording:
 
 
 class SnapshotListener:
-    """Fills a `Recording`. Tensors go to the log's store; the rest gets a sixteenth of `memory`."""
+    """Fills a `Recording` as calls begin and end."""
 
     def __init__(self, recording: Recording, values: ValueRecorder) -> None:
         self._recording = recording
         self._log = recording.log
         self._values = values
         self._takes_snapshots = recording.keep != "none"
-        self._room = max(recording.memory // 16, _LEAST_ROOM)
-        self._largest_arguments = self._room // 2
-        self._count = 0
+        self._taker = SnapshotTaker(recording.memory // 8, recording.room // 2)
         self._running: dict[Invocation, tuple[int, bool]] = {}
         """For each running call, its snapshot's number and whether any module is training."""
-        self._histories: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
-        self._latest: dict[int, Snapshot] = {}
-        self._random: RandomState = {}
         self._first_calls: dict[Invocation, list[tuple[History, State]]] = {}
 
     def entered(self, invocation: Invocation, call: OpenCall) -> None:
@@ -177,10 +145,8 @@ class SnapshotListener:
             history.note_written_weights(state, tensors)
 
     def finish(self) -> None:
-        classes: dict[type, Code] = {}
         self._first_calls.clear()
-        for history in list(self._histories.values()):
-            history.complete(TensorKeeping(self._log, self._values, None), classes)
+        self._taker.finish(TensorKeeping(self._log, self._values, None))
 
     def _may_record_more(self) -> bool:
         return len(self._log.calls) < self._recording.max_calls
@@ -200,134 +166,19 @@ class SnapshotListener:
         place = Place.WITHIN if member is None else Place.OUTERMOST_INPUT
         tensors = TensorKeeping(log, self._values, place)
         tensors.recorded = {id(seen.tensor): log.slots[seen.slot].value for seen in call.inputs}
-        history = None if member is None else self._history_of(invocation.subject)
-        before = history.latest if history else None
         if member is not None:
             self._recording.hold(member.model)
-            tensors.copied = _parameters_among_inputs(invocation.subject, call)
-        snapshot = Snapshot(
-            invocation.subject if member is None else None,
-            site,
-            member is not None and _is_direct(invocation),
-            self._freeze_arguments(invocation, self._latest.get(site), tensors),
-            Modes.now(),
-            random_state(),
-            history,
-            self._note(history, invocation, tensors) if history else None,
-            len(log.calls) - (call.row != NONE),
-        )
-        if history is not None:
-            self._add_guests(snapshot, history, invocation, tensors)
-            snapshot.aliases = _aliases(history, invocation) if history.places else ()
-        tensors.settle()
-        snapshot.size += self._share_random_state(snapshot) + _size_of(snapshot, before)
+            inputs = [seen.tensor for seen in call.inputs]
+            tensors.copied = _parameters_among(inputs, invocation.subject)
+        row = len(log.calls) - (call.row != NONE)
+        snapshot = self._taker.take(invocation, site, row, tensors, is_module=member is not None)
+        if watched := [pair for pair in snapshot.states if pair[0].copy_frozen_weights()]:
+            self._first_calls[invocation] = watched
         is_training = snapshot.state is not None and any(snapshot.state.flags)
-        return self._add(snapshot), is_training
-
-    def _note(self, history: History, invocation: Invocation, tensors: TensorKeeping) -> State:
-        is_first = history.latest is None
-        state = history.note(tensors)
-        if is_first and history.copy_frozen_weights():
-            self._first_calls.setdefault(invocation, []).append((history, state))
-        return state
-
-    def _add_guests(
-        self, snapshot: Snapshot, host: History, invocation: Invocation, tensors: TensorKeeping
-    ) -> None:
-        passed = snapshot.arguments.modules if isinstance(snapshot.arguments, Frozen) else []
-        waiting, known = [*passed, *host.guests], [host]
-        for module in waiting:
-            if not any(one.latest and id(module) in one.latest.tree.paths for one in known):
-                known.append(history := self._history_of(module))
-                before, state = history.latest, self._note(history, invocation, tensors)
-                snapshot.guests = [*snapshot.guests, (history, state)]
-                snapshot.size += _BYTES_OF["entry"] * state.entries_not_in(before or state)
-                waiting += history.guests
-
-    def _history_of(self, module: nn.Module) -> History:
-        history = self._histories.get(id(module))
-        if history is None or history.module is not module:
-            # Nothing else holds the likes of `nn.MSELoss()(output, target)`.
-            is_light = next(module.parameters(), None) is None
-            reference = (lambda: module) if is_light else weakref.ref(module)
-            history = self._histories[id(module)] = History(reference, self._recording.memory // 8)
-        return history
-
-    def _freeze_arguments(
-        self, invocation: Invocation, previous: Snapshot | None, tensors: TensorKeeping
-    ) -> Frozen | str:
-        earlier = previous.arguments if previous else ""
-        candidates = _tensors_of(earlier)
-
-        def keep(tensor: Tensor) -> object:
-            return tensors.keep(tensor, next(candidates, None))
-
-        try:
-            return freeze((invocation.args, invocation.kwargs), keep, self._largest_arguments)
-        except Exception as error:
-            name = _uncopyable_argument(invocation, self._largest_arguments)
-            return f"The argument {name} could not be copied when the call began: {error}."
-
-    def _share_random_state(self, snapshot: Snapshot) -> int:
-        """Returns the bytes that it does not share with the snapshot before."""
-        size, state = 0, snapshot.random
-        for name, one in state.items():
-            if self._random.get(name) == one:
-                state[name] = self._random[name]
-            else:
-                size += _BYTES_OF.get(name, _BYTES_OF["generator"])
-        self._random = state
-        return size
-
-    def _add(self, snapshot: Snapshot) -> int:
-        snapshots, number = self._recording.snapshots, self._count
-        self._count += 1
-        snapshots[number] = self._latest[snapshot.site] = snapshot
-        self._room -= snapshot.size
-        while self._room < 0 and len(snapshots) > 2:
-            # As with tensors, the first step and the latest ones stay.
-            numbers = iter(snapshots)
-            next(numbers)
-            self._room += snapshots.pop(next(numbers)).size
-        return number
+        return self._recording.add(snapshot), is_training
 
 
-def _parameters_among_inputs(module: nn.Module, call: OpenCall) -> set[int]:
+def _parameters_among(inputs: list[Tensor], module: nn.Module) -> set[int]:
     """The `id` of each input that is a parameter, but none of the module's own."""
-    passed = {id(seen.tensor) for seen in call.inputs if type(seen.tensor) is nn.Parameter}
+    passed = {id(one) for one in inputs if type(one) is nn.Parameter}
     return passed and passed - set(map(id, module.parameters()))
-
-
-def _aliases(history: History, invocation: Invocation) -> Sequence[tuple[Key, int]]:
-    passed, places = (*invocation.args, *invocation.kwargs.values()), history.places
-    return tuple((places[id(one)], n) for n, one in enumerate(passed) if id(one) in places)
-
-
-def _tensors_of(arguments: Frozen | str) -> Iterator[object]:
-    parts = arguments.parts if isinstance(arguments, Frozen) else ()
-    return iter([part for part in parts if issubclass(type(part), (KeptTensor, Tensor))])
-
-
-def _size_of(snapshot: Snapshot, before: State | None) -> int:
-    size, arguments = _BYTES_OF["snapshot"], snapshot.arguments
-    if isinstance(arguments, Frozen):
-        size += len(arguments.data) + _BYTES_OF["tensor"] * len(arguments.parts)
-    if snapshot.state is not None and before is not None:
-        size += _BYTES_OF["entry"] * snapshot.state.entries_not_in(before)
-    return size
-
-
-def _is_direct(invocation: Invocation) -> bool:
-    frames = frames_from(sys._getframe())
-    next(frame for frame in frames if id(frame) == invocation.frame)
-    next(frames)
-    return next(frames).f_code.co_name == "forward"
-
-
-def _uncopyable_argument(invocation: Invocation, limit: int) -> str:
-    for name, item in Arguments.of(invocation).named().items():
-        try:
-            freeze(item, id, limit)
-        except Exception:
-            return f"{name} ({type(item).__name__})"
-    return "list"

@@ -24,9 +24,10 @@ from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.preserving import Backup, preserved
 from tracemodel.replay.reaching import tensors_in
-from tracemodel.replay.recording import Recording, Snapshot
+from tracemodel.replay.recording import Recording
+from tracemodel.replay.reviving import TensorRevival
+from tracemodel.replay.snapshots import Snapshot
 from tracemodel.replay.stamping import fingerprint_of
-from tracemodel.replay.tensors import TensorRevival
 
 Name = tuple[str, str]
 """A model's name and a path."""

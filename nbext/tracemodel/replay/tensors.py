@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
-from tracemodel.capture import elements, on_device, torch_private
+from tracemodel.capture import elements, torch_private
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.values import ValueRecorder
-from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE
+from tracemodel.replay.growing import Growth, hashes_of, longer_axis
 from tracemodel.replay.reaching import SCALARS, is_parameter
-from tracemodel.replay.stamping import are_on_host, fingerprint_of
+from tracemodel.replay.stamping import are_on_host
 
 ALIGNMENT = 64
-_MOST_RUNS = 4096
 _LARGEST_STACKED = 1 << 16
 _signature = operator.attrgetter("shape", "dtype", "device")
 
@@ -59,6 +56,7 @@ class KeptTensor:
     kind: type = field(compare=False)
     """`NoneType` for a tensor within a transform of `torch.func`."""
     fingerprint: int = 0
+    """The log's, unless it has several pieces: then only `growing` can compare it."""
     piece: Piece = field(compare=False, default=Piece(NONE))
     first: int = field(compare=False, default=NONE)
     """The value of the first piece, which is the first to be evicted."""
@@ -66,16 +64,6 @@ class KeptTensor:
     """The plain values that were set on the tensor."""
     parameter: weakref.ref[Tensor] | None = field(compare=False, default=None)
     """The original, if it was a parameter, which may still have these values."""
-
-
-class _Growth(NamedTuple):
-    """A tensor that is longer than an earlier one along one axis, and may begin with it."""
-
-    kept: KeptTensor
-    tensor: Tensor
-    earlier: KeptTensor
-    axis: int
-    length: int
 
 
 class TensorKeeping:
@@ -91,7 +79,8 @@ class TensorKeeping:
         self._place = place
         self._kept: dict[int, tuple[KeptTensor, Tensor]] = {}
         self._memories: dict[int, Memory] = {}
-        self._growing: list[_Growth] = []
+        self._growing: list[tuple[Growth, KeptTensor, KeptTensor]] = []
+        """Each with what `keep` returned for it, and the earlier one."""
         self._unsettled: list[KeptTensor] = []
 
     def keep(self, tensor: Tensor, earlier: object = None) -> KeptTensor | Tensor:
@@ -103,7 +92,7 @@ class TensorKeeping:
         kept = self._describe(tensor)
         self._kept[id(tensor)] = kept, tensor
         if type(earlier) is KeptTensor and (growth := self._growth(kept, tensor, earlier)):
-            self._growing.append(growth)
+            self._growing.append((growth, kept, earlier))
         else:
             self._read(kept, tensor)
         return kept
@@ -153,36 +142,32 @@ class TensorKeeping:
         kept.piece = Piece(kept.first)
         self._unsettled.append(kept)
 
-    def _growth(self, kept: KeptTensor, tensor: Tensor, earlier: KeptTensor) -> _Growth | None:
-        old, new = earlier.shape, kept.shape
-        if not (old and new) or old == new or len(old) != len(new) or earlier.dtype != kept.dtype:
+    def _growth(self, kept: KeptTensor, tensor: Tensor, earlier: KeptTensor) -> Growth | None:
+        axis = longer_axis(earlier.shape, kept.shape)
+        if axis is None or earlier.shape is None or earlier.dtype != kept.dtype:
             return None
-        axis = list(map(operator.eq, old, new)).index(False)
-        if 0 in old or old[axis] > new[axis] or old[axis + 1 :] != new[axis + 1 :]:
+        if id(tensor) in self.recorded or kept.parameter or earlier.first not in self._log.store:
             return None
-        if id(tensor) in self.recorded or earlier.first not in self._log.store:
-            return None
-        return _Growth(kept, tensor, earlier, axis, old[axis])
+        return Growth(tensor, axis, earlier.shape[axis], earlier.piece.before is None)
 
-    def _read_growing(self, growing: list[_Growth]) -> None:
+    def _read_growing(self, growing: list[tuple[Growth, KeptTensor, KeptTensor]]) -> None:
         """Small new parts that are alike become one value, as a value costs more than its bytes."""
         alike = defaultdict(list)
-        for growth, (start, whole) in zip(growing, _hashes(growing), strict=True):
-            kept, tensor, earlier, axis, length = growth
+        hashes = hashes_of([growth for growth, _, _ in growing])
+        for (growth, kept, earlier), (start, whole) in zip(growing, hashes, strict=True):
             if start != earlier.fingerprint:
-                self._read(kept, tensor)
+                self._read(kept, growth.tensor)
                 continue
-            kept.fingerprint, kept.first = whole, earlier.first
-            rest = tensor.narrow(axis, length, tensor.shape[axis] - length)
+            kept.fingerprint, kept.first, rest = whole, earlier.first, growth.rest()
             if rest.nbytes <= _LARGEST_STACKED:
-                alike[_signature(rest)].append((growth, rest))
+                alike[_signature(rest), growth.axis].append((rest, kept, earlier))
             else:
                 value = self._values.read(rest.contiguous(), self._place)
-                kept.piece = Piece(value, earlier.piece, axis)
-        for group in alike.values():
-            value = self._values.read(torch.stack([rest for _, rest in group]), self._place)
-            for row, (growth, _) in enumerate(group):
-                growth.kept.piece = Piece(value, growth.earlier.piece, growth.axis, row)
+                kept.piece = Piece(value, earlier.piece, growth.axis)
+        for (_, axis), group in alike.items():
+            value = self._values.read(torch.stack([rest for rest, _, _ in group]), self._place)
+            for row, (_, kept, earlier) in enumerate(group):
+                kept.piece = Piece(value, earlier.piece, axis, row)
 
     def _layout(self, tensor: Tensor) -> tuple[Memory, int, tuple[int, ...]]:
         offset = int(tensor.storage_offset()) * tensor.itemsize
@@ -191,125 +176,3 @@ class TensorKeeping:
         if start < memory.start:
             memory.start = start
         return memory, offset, tensor.stride()
-
-
-class TensorRevival:
-    """Makes the tensors of one snapshot again. Those that shared memory do so again."""
-
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._made: dict[int, Tensor] = {}
-        self._storages: dict[Memory, Any] = {}
-        self._stacks: dict[int, Tensor] = {}
-
-    def revive(self, part: object) -> object:
-        """Anything but a `KeptTensor` is itself. Raises `TensorUnavailable`."""
-        if not isinstance(part, KeptTensor):
-            return part
-        if id(part) not in self._made:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._made[id(part)] = self._make(part)
-            vars(self._made[id(part)]).update(part.attributes or {})
-        return self._made[id(part)]
-
-    def _make(self, kept: KeptTensor) -> Tensor:
-        if not issubclass(kept.kind, Tensor):
-            raise TensorUnavailable("It was inside vmap or another transform of torch.func.")
-        values = self._values_of(kept).to(kept.device)
-        if kept.layout is not None and values.numel():
-            memory, offset, strides = kept.layout
-            if memory not in self._storages:
-                self._storages[memory] = values.new_empty(0).untyped_storage()
-            start = (offset - memory.start) // values.itemsize
-            blank = values.new_empty(0).set_(self._storages[memory], start, values.shape, strides)
-            values = fill(blank, values)
-        elif type(values) is not kept.kind:
-            raise TensorUnavailable(f"It was a {kept.kind.__name__}, which cannot be made again.")
-        return with_grad(values) if kept.requires_grad else values
-
-    def _values_of(self, kept: KeptTensor) -> Tensor:
-        try:
-            return self._joined(kept.piece)
-        except TensorUnavailable:
-            live = kept.parameter() if kept.parameter else None
-            if live is None or fingerprint_of(live) != kept.fingerprint:
-                raise
-            return live.detach()
-
-    def _joined(self, piece: Piece) -> Tensor:
-        later = []
-        while piece.before is not None:
-            later.append(piece)
-            piece = piece.before
-        parts, axis = [self._log.materialize(piece.value)], 0
-        for piece in reversed(later):
-            if piece.axis != axis:
-                parts, axis = [torch.cat(parts, axis)], piece.axis
-            parts.append(self._later_piece(piece))
-        return torch.cat(parts, axis) if later else parts[0]
-
-    def _later_piece(self, piece: Piece) -> Tensor:
-        if piece.row is None:
-            return self._log.materialize(piece.value)
-        if piece.value not in self._stacks:
-            self._stacks[piece.value] = self._log.materialize(piece.value)
-        return self._stacks[piece.value][piece.row]
-
-
-def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
-    """`values` with the strides and the device of `model`, if they have its shape."""
-    if not (elements.is_ordinary(model) and model.shape == values.shape):
-        return values.to(model.device)
-    blank = torch.empty_strided(
-        model.shape, model.stride(), dtype=values.dtype, device=model.device
-    )
-    fill(blank, values)
-    # An expanded tensor has no room for values that vary along its repeated axes.
-    fits = all(model.stride()) or fingerprint_of(blank.cpu()) == fingerprint_of(values.cpu())
-    return blank if fits else values.to(model.device, copy=True)
-
-
-def fill(blank: Tensor, values: Tensor) -> Tensor:
-    """`copy_`, also into a tensor that is expanded."""
-    index = tuple(slice(None) if step else slice(1) for step in blank.stride())
-    blank[index] = values[index]
-    return blank
-
-
-def with_grad(tensor: Tensor) -> Tensor:
-    """The same memory, requiring grad and yet no leaf, so that it can be written to in place."""
-    result: Tensor = _Attach.apply(torch.zeros((), device="cpu", requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
-    return result
-
-
-class _Attach(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
-        return held[0].detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
-        return None, None
-
-
-def _hashes(growing: list[_Growth]) -> list[tuple[int, int]]:
-    """The fingerprints of each tensor's start and of all of it."""
-    if not all(on_device.can_measure(one.tensor) for one in growing):
-        return [_host_hashes(one.tensor, one.axis, one.length) for one in growing]
-    starts = [one.tensor.narrow(one.axis, 0, one.length) for one in growing]
-    results = map(on_device.fingerprint, (*starts, *(one.tensor for one in growing)))
-    hashes = [on_device.as_unsigned(one) for [one] in on_device.fetch(list(results))]
-    return list(zip(hashes[: len(starts)], hashes[len(starts) :], strict=True))
-
-
-def _host_hashes(tensor: Tensor, axis: int, length: int) -> tuple[int, int]:
-    shape = tensor.shape
-    runs = math.prod(shape[:axis])
-    if runs > _MOST_RUNS or not elements.is_in_host_order(tensor):
-        return elements.fingerprint_of(tensor.narrow(axis, 0, length)), fingerprint_of(tensor)
-    memory, digest = elements.memory_of(tensor), xxhash.xxh3_64()
-    step = len(memory) // runs
-    used = step // shape[axis] * length
-    for start in range(0, len(memory), step):
-        digest.update(memory[start : start + used])
-    return digest.intdigest() or 1, elements.fingerprint_bytes(memory)

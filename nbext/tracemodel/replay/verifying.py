@@ -19,7 +19,8 @@ from tracemodel.replay.code_reading import Variable
 from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.preserving import Backup
 from tracemodel.replay.reaching import changed_since, marks_of
-from tracemodel.replay.recording import Recording, Snapshot
+from tracemodel.replay.recording import Recording
+from tracemodel.replay.snapshots import Snapshot
 from tracemodel.replay.stamping import fingerprint_of, is_stamped_whole
 from tracemodel.replay.state import Uncopied, pieces_of
 from tracemodel.replay.substituting import run_instead

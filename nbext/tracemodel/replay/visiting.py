@@ -25,8 +25,8 @@ from tracemodel.replay.edits import edited_weights
 from tracemodel.replay.literals import is_literal
 from tracemodel.replay.reaching import is_plain_array, marks_of, parts_of, reachable, tensors_in
 from tracemodel.replay.recording import Recording
+from tracemodel.replay.reviving import laid_out_like, with_grad
 from tracemodel.replay.stamping import fingerprint_of, stamp_of
-from tracemodel.replay.tensors import laid_out_like, with_grad
 
 ResultT = TypeVar("ResultT")
 _METADATA = frozenset({"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device"})

@@ -1,0 +1,185 @@
+"""The start of an outermost call, and how it is taken while the trace runs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracemodel.capture.invocation import Invocation
+from tracemodel.capture.operator_names import Operator
+from tracemodel.capture.surroundings import frames_from
+from tracemodel.replay.arguments import Arguments
+from tracemodel.replay.code_reading import Code
+from tracemodel.replay.freezing import Frozen, freeze
+from tracemodel.replay.history import History
+from tracemodel.replay.modes import Modes, RandomState, random_state
+from tracemodel.replay.state import State
+from tracemodel.replay.surveying import Key
+from tracemodel.replay.tensors import KeptTensor, TensorKeeping
+
+_BYTES_OF = {"snapshot": 1200, "tensor": 500, "entry": 150, "generator": 5100, "python": 25_000}
+
+
+@dataclass(slots=True, eq=False)
+class Snapshot:
+    """The start of a call that has no recorded run around it."""
+
+    operator: Operator | None
+    site: int
+    is_direct: bool
+    """`forward` was called directly, so the module's hooks did not run."""
+    arguments: Frozen | str
+    """`(args, kwargs)`, or why they could not be copied."""
+    modes: Modes
+    random: RandomState
+    first_row: int
+    size: int
+    history: History | None = None
+    state: State | None = None
+    guests: Sequence[tuple[History, State]] = ()
+    """The modules within its arguments and attributes, such as a cache that is a module."""
+    aliases: Sequence[tuple[Key, int]] = ()
+    """Each attribute that was itself passed, with its position among the arguments."""
+
+    @property
+    def states(self) -> list[tuple[History, State]]:
+        own = [(self.history, self.state)] if self.history and self.state else []
+        return [*self.guests, *own]
+
+    @property
+    def subject(self) -> Any:
+        return self.operator if self.history is None else self.history.module
+
+
+class SnapshotTaker:
+    """Each snapshot shares what is unchanged with the one before."""
+
+    def __init__(self, allowance: int, largest_arguments: int) -> None:
+        """`allowance` is each `History`'s, and both are in bytes."""
+        self._allowance = allowance
+        self._largest_arguments = largest_arguments
+        self._histories: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
+        self._latest: dict[int, Snapshot] = {}
+        """By site."""
+        self._random: RandomState = {}
+
+    def take(
+        self,
+        invocation: Invocation,
+        site: int,
+        first_row: int,
+        tensors: TensorKeeping,
+        *,
+        is_module: bool,
+    ) -> Snapshot:
+        arguments = self._freeze_arguments(invocation, self._latest.get(site), tensors)
+        snapshot = Snapshot(
+            None if is_module else invocation.subject,
+            site,
+            is_module and _is_direct(invocation),
+            arguments,
+            Modes.now(),
+            random_state(),
+            first_row,
+            _BYTES_OF["snapshot"] + _size_of(arguments),
+        )
+        self._share_random_state(snapshot)
+        if is_module:
+            history, snapshot.state = self._note(invocation.subject, snapshot, tensors)
+            snapshot.history = history
+            self._add_guests(snapshot, history, tensors)
+            snapshot.aliases = _aliases(history, invocation) if history.places else ()
+        tensors.settle()
+        self._latest[site] = snapshot
+        return snapshot
+
+    def finish(self, tensors: TensorKeeping) -> None:
+        classes: dict[type, Code] = {}
+        for history in list(self._histories.values()):
+            history.complete(tensors, classes)
+
+    def _note(
+        self, module: nn.Module, snapshot: Snapshot, tensors: TensorKeeping
+    ) -> tuple[History, State]:
+        history = self._history_of(module)
+        before, state = history.latest, history.note(tensors)
+        snapshot.size += _BYTES_OF["entry"] * state.entries_not_in(before or state)
+        return history, state
+
+    def _add_guests(self, snapshot: Snapshot, host: History, tensors: TensorKeeping) -> None:
+        passed = snapshot.arguments.modules if isinstance(snapshot.arguments, Frozen) else ()
+        waiting = [*passed, *host.guests]
+        for module in waiting:
+            if not any(id(module) in state.tree.paths for _, state in snapshot.states):
+                history, state = self._note(module, snapshot, tensors)
+                snapshot.guests = [*snapshot.guests, (history, state)]
+                waiting += history.guests
+
+    def _history_of(self, module: nn.Module) -> History:
+        history = self._histories.get(id(module))
+        if history is None or history.module is not module:
+            # Nothing else holds the likes of `nn.MSELoss()(output, target)`.
+            is_light = next(module.parameters(), None) is None
+            reference = (lambda: module) if is_light else weakref.ref(module)
+            history = self._histories[id(module)] = History(reference, self._allowance)
+        return history
+
+    def _freeze_arguments(
+        self, invocation: Invocation, previous: Snapshot | None, tensors: TensorKeeping
+    ) -> Frozen | str:
+        candidates = _tensors_of(previous.arguments if previous else "")
+
+        def keep(tensor: Tensor) -> object:
+            return tensors.keep(tensor, next(candidates, None))
+
+        try:
+            return freeze((invocation.args, invocation.kwargs), keep, self._largest_arguments)
+        except Exception as error:
+            name = _uncopyable_argument(invocation, self._largest_arguments)
+            return f"The argument {name} could not be copied when the call began: {error}."
+
+    def _share_random_state(self, snapshot: Snapshot) -> None:
+        state = snapshot.random
+        for name, one in state.items():
+            if self._random.get(name) == one:
+                state[name] = self._random[name]
+            else:
+                snapshot.size += _BYTES_OF.get(name, _BYTES_OF["generator"])
+        self._random = state
+
+
+def _aliases(history: History, invocation: Invocation) -> Sequence[tuple[Key, int]]:
+    passed, places = (*invocation.args, *invocation.kwargs.values()), history.places
+    return tuple((places[id(one)], n) for n, one in enumerate(passed) if id(one) in places)
+
+
+def _tensors_of(arguments: Frozen | str) -> Iterator[object]:
+    parts = arguments.parts if isinstance(arguments, Frozen) else ()
+    return iter([part for part in parts if issubclass(type(part), (KeptTensor, Tensor))])
+
+
+def _size_of(arguments: Frozen | str) -> int:
+    if isinstance(arguments, str):
+        return 0
+    return len(arguments.data) + _BYTES_OF["tensor"] * len(arguments.parts)
+
+
+def _is_direct(invocation: Invocation) -> bool:
+    frames = frames_from(sys._getframe())
+    next(frame for frame in frames if id(frame) == invocation.frame)
+    next(frames)
+    return next(frames).f_code.co_name == "forward"
+
+
+def _uncopyable_argument(invocation: Invocation, limit: int) -> str:
+    for name, item in Arguments.of(invocation).named().items():
+        try:
+            freeze(item, id, limit)
+        except Exception:
+            return f"{name} ({type(item).__name__})"
+    return "list"
