@@ -58,6 +58,16 @@ def test_one_nan_shows_in_a_large_tensor_which_downloads_whole(notebook):
     assert tensor.reshape(-1)[:-1].equal(torch.arange(4e6)[:-1])
 
 
+def test_numbers_are_rounded_as_in_text_and_an_axis_claims_only_what_is_drawn(notebook):
+    widget = notebook.widget(identity_of("torch.tensor([2.125, 20810.5])"))
+    expect(widget.locator("td.tm-column-min").first).to_have_text(f"{2.125:.3g}")
+    expect(widget.locator("td.tm-column-max").first).to_have_text(f"{20810.5:.0f}")
+    expect(widget.locator(".tm-plot text")).to_have_text(["1e4", "1e5"])
+    widget = notebook.widget(identity_of("torch.tensor([torch.nan])"))
+    expect(widget.locator(".tm-plot .tm-bar-bad")).to_have_count(1)
+    expect(widget.locator(".tm-plot text")).to_have_count(0)
+
+
 @pytest.mark.parametrize(
     ("expression", "text"),
     [

@@ -1,13 +1,23 @@
 import type { Figure } from "./protocol";
 
+// Halves go to the even neighbour, as in Python, so that a table agrees with the verdict above it.
+const PLAIN = { roundingMode: "halfEven", useGrouping: false } as const;
+const WHOLE = new Intl.NumberFormat("en-US", { ...PLAIN, maximumFractionDigits: 0 });
+const SIGNIFICANT = new Intl.NumberFormat("en-US", { ...PLAIN, maximumSignificantDigits: 3 });
+
 /** Three significant digits, and whole numbers below a million in full, as in the text views. */
 export function brief(figure: Figure): string {
   if (figure === null) return "";
   const value = Number(figure);
   const size = Math.abs(value);
   if (!Number.isFinite(value)) return nonFinite(value);
-  if (size >= 100 && size < 1e6) return value.toFixed(0);
-  if (size === 0 || (size >= 1e-3 && size < 100)) return String(Number(value.toPrecision(3)));
+  if (size >= 100 && size < 1e6) return WHOLE.format(value);
+  if (size === 0) return "0";
+  return size >= 1e-3 && size < 100 ? SIGNIFICANT.format(value) : scientific(value);
+}
+
+/** `1.5e-7`, `1e5`. */
+export function scientific(value: number): string {
   return value
     .toExponential(2)
     .replace(/\.?0+e/, "e")

@@ -30,7 +30,7 @@ export function PairRow({ line }: { line: PairLine }) {
         )
       )}
       <span
-        class="tm-spread tm-gap"
+        class="tm-spread"
         title={`The largest relative error of an output${estimated ? ", by summaries alone" : ""}`}
       >
         {estimated && "≈"}

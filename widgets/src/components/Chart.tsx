@@ -1,7 +1,7 @@
 import { scaleLog } from "d3-scale";
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import { brief, clamp, classes } from "../format";
+import { brief, clamp, classes, scientific } from "../format";
 import type { Fetched } from "../hooks/useAnswer";
 import { useWidth } from "../hooks/useWidth";
 import type { Point } from "../protocol";
@@ -33,6 +33,7 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
     points.flatMap((one) => [one.height, withSpread ? one.std : 0]).map(Number),
     floor,
   );
+  const ticks = points.some((point) => Number(point.height) > 0) ? scale.domain() : [];
   const pointed = hovered === null ? undefined : points[hovered];
   const position = hovered ?? Math.max(0, points.findIndex(isCurrent));
 
@@ -95,9 +96,9 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
           <span class="tm-faint">{props.points.problem ?? "Nothing to draw in this step."}</span>
         ) : (
           <svg width={width} height={floor} aria-hidden="true">
-            {scale.domain().map((tick, end) => (
+            {ticks.map((tick, end) => (
               <text key={tick} x={AXIS - 5} y={end ? 9 : floor - 1}>
-                {brief(tick)}
+                {tick < 1e4 ? brief(tick) : scientific(tick)}
               </text>
             ))}
             {points.map((point, at) => (
