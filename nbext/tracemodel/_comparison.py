@@ -128,10 +128,12 @@ def compare(
         if isinstance(ours, RankedTrace) or isinstance(theirs, RankedTrace):
             from tracemodel._rank_comparison import compare_ranks
 
-            return compare_ranks((ours, theirs), _side, tolerance, rename)
-        return Comparison(
-            ours, theirs, compare_sides(_side(ours), _side(theirs), tolerance, rename)
-        )
+            return compare_ranks((ours, theirs), tolerance, rename)
+        return Comparison(ours, theirs, compare_sides(*sides_of(ours, theirs), tolerance, rename))
+
+
+def sides_of(reference: Trace, candidate: Trace) -> tuple[Side, Side]:
+    return side_of("reference", reference), side_of("candidate", candidate)
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
@@ -153,7 +155,7 @@ def _as_trace(source: Trace | str | os.PathLike[str]) -> Trace:
     return load(source)
 
 
-def _side(trace: Trace) -> Side:
+def side_of(label: str, trace: Trace) -> Side:
     def weights_now(call: int) -> dict[str, Tensor]:
         module = trace._module_of(call)
         weights = [] if module is None else modules.weights_of(module, holders=True)
@@ -163,4 +165,4 @@ def _side(trace: Trace) -> Side:
             if type(tensor.data) is Tensor and not tensor.is_meta
         }
 
-    return Side(trace._log, trace._materialize, weights_now)
+    return Side(label, trace._log, trace._materialize, weights_now)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracemodel._comparison import Comparison, Unpaired
+from tracemodel._comparison import Comparison, Unpaired, side_of, sides_of
 from tracemodel._ranks import RankedTrace
 from tracemodel._trace import Trace
 from tracemodel.analysis.comparison.outcome import compare_sides
 from tracemodel.analysis.comparison.pairing.calls import pair_calls
 from tracemodel.analysis.comparison.pairing.passes import pair_passes
 from tracemodel.analysis.comparison.pairing.renaming import Rename, renamed_paths
-from tracemodel.analysis.comparison.side import Side
+from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.analysis.ranks.blame import rank_names
 from tracemodel.analysis.ranks.merging import merged
@@ -30,12 +29,13 @@ class RankByRank(Comparison):
     """It speaks of the rank that diverges first, and its table has the rows of all."""
 
     def __init__(self, by_rank: dict[int, Comparison]) -> None:
-        rank = min(by_rank, key=lambda rank: _urgency(by_rank[rank]))
+        moments = {rank: _moment_of_divergence(one) for rank, one in by_rank.items()}
+        rank = min(moments, key=moments.__getitem__)
         shown = by_rank[rank]
         super().__init__(shown._reference, shown._candidate, shown._outcome)
         self._by_rank = by_rank
         verdict, first = self._conclusion.verdict, self._conclusion.first
-        alike = [other for other in by_rank if _urgency(by_rank[other]) == _urgency(shown)]
+        alike = [other for other in by_rank if moments[other] == moments[rank]]
         where = f"On {rank_names(alike)}: "
         if self._conclusion.agrees:
             where = f"All {len(by_rank):,} ranks agree. On rank {rank}: "
@@ -55,24 +55,21 @@ class RankByRank(Comparison):
 
 
 def compare_ranks(
-    traces: tuple[Trace, Trace],
-    side_of: Callable[[Trace], Side],
-    tolerance: Tolerance | None,
-    rename: Rename | None,
+    traces: tuple[Trace, Trace], tolerance: Tolerance | None, rename: Rename | None
 ) -> Comparison:
     """Rank by rank if both sides have as many, and otherwise with each side's ranks joined."""
     ours, theirs = traces
     is_ranked = isinstance(ours, RankedTrace) and isinstance(theirs, RankedTrace)
     comparison: Comparison
     if is_ranked and ours._log.world_size == theirs._log.world_size:
-        by_rank = {}
-        for rank, views in _views_by_rank(traces).items():
-            outcome = compare_sides(side_of(views[0]), side_of(views[1]), tolerance, rename)
-            by_rank[rank] = Comparison(*views, outcome)
+        by_rank = {
+            rank: Comparison(*views, compare_sides(*sides_of(*views), tolerance, rename))
+            for rank, views in _views_by_rank(traces).items()
+        }
         comparison = RankByRank(by_rank)
     else:
         views = _shown(ours), _shown(theirs)
-        sides = _joined(traces, (side_of(views[0]), side_of(views[1])), rename)
+        sides = _joined(traces, sides_of(*views), rename)
         comparison = Comparison(*views, compare_sides(*sides, tolerance, rename))
     _note_absent_ranks(comparison, traces)
     return comparison
@@ -105,11 +102,11 @@ def _joined(
             partners = np.full(len(log.calls), NONE)
             partners[calls[own]] = calls[1 - own]
             whole = merged(log, trace._logs.peers(log.rank), joined[1 - own].log, partners)
-            joined[own] = Side(whole, Trace(whole)._materialize, lambda call: {})
+            joined[own] = side_of(sides[own].label, Trace(whole))
     return joined[0], joined[1]
 
 
-def _urgency(comparison: Comparison) -> tuple[bool, float]:
+def _moment_of_divergence(comparison: Comparison) -> tuple[bool, float]:
     """A difference reaches the other ranks only after it has arisen."""
     conclusion, reference = comparison._conclusion, comparison._outcome.reference
     culprit = comparison._outcome.culprit
@@ -125,7 +122,7 @@ def _urgency(comparison: Comparison) -> tuple[bool, float]:
 
 def _note_absent_ranks(comparison: Comparison, traces: tuple[Trace, Trace]) -> None:
     """Runs are not known to agree if a rank of either went unseen."""
-    for label, trace in zip(("reference", "candidate"), traces, strict=True):
+    for label, trace in zip(SIDE_NAMES, traces, strict=True):
         if isinstance(trace, RankedTrace):
             absent = sorted(set(range(trace._logs.world_size)).difference(trace.ranks))
             if absent:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracemodel.analysis.comparison.checking.every_row import check_rows
-from tracemodel.analysis.comparison.locating import Locator
+from tracemodel.analysis.comparison.locating.culprit import locate
+from tracemodel.analysis.comparison.locating.index import RowIndex
 from tracemodel.analysis.comparison.pairing.calls import pair_calls
 from tracemodel.analysis.comparison.pairing.passes import pair_passes
 from tracemodel.analysis.comparison.pairing.renaming import Rename, renamed_paths
 from tracemodel.analysis.comparison.pairing.tensors import match_tensors
-from tracemodel.analysis.comparison.rows import Culprit, Pairs
+from tracemodel.analysis.comparison.rows import Culprit, Pairs, Status
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
 from tracemodel.analysis.subtrees import Numbers
@@ -51,7 +52,7 @@ class Outcome:
 
     def coverage(self) -> list[tuple[int, int]]:
         """For each side: how many layers of the paired steps were compared, and of how many."""
-        is_compared = self.statuses > 0
+        is_compared = self.statuses != Status.UNCOMPARED
         return [_coverage(side, calls, calls[is_compared]) for side, calls in self.sides()]
 
 
@@ -63,9 +64,11 @@ def compare_sides(
     pairs = pair_calls(reference, candidate, passes, renamed)
     rows = match_tensors(reference, candidate, pairs)
     check_rows(reference, candidate, pairs, rows, tolerance)
-    found = Locator(reference, candidate, pairs, rows)
-    judged = found.statuses, found.errors, rows, found.culprit
-    return Outcome(reference, candidate, pairs, *judged, passes.steps, tolerance)
+    index = RowIndex(reference, candidate, pairs, rows)
+    statuses, culprit = locate(index)
+    return Outcome(
+        reference, candidate, pairs, statuses, index.errors, rows, culprit, passes.steps, tolerance
+    )
 
 
 def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]:

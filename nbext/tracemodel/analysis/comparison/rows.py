@@ -24,12 +24,26 @@ class Pairs:
     """Whether both are of one class and called the same classes."""
     is_final: Numbers
     """Whether both are whole models, whose results are what the user gets."""
+    is_inner_op: Numbers
+    """Whether both are operators within a paired module, which only narrow its divergence down."""
 
     def __len__(self) -> int:
         return len(self.reference)
 
+    def ancestors_of(self, pair: int) -> list[int]:
+        """From the pair's parent out to its root."""
+        ancestors = []
+        while (pair := int(self.parent[pair])) != NONE:
+            ancestors.append(pair)
+        return ancestors
+
+    def root_of(self, pair: int) -> int:
+        return [pair, *self.ancestors_of(pair)][-1]
+
 
 class State(IntEnum):
+    """Of a pair of tensors."""
+
     UNKNOWN = 0
     AGREES = 1
     REORDERED = 2

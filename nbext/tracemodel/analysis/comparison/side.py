@@ -11,7 +11,7 @@ from torch import Tensor
 from tracemodel.analysis.comparison.tolerance import is_fill, roundoff_of
 from tracemodel.analysis.subtrees import Numbers, Subtrees
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, CallFlag, Role, Signature
+from tracemodel.log.rows import NONE, CallFlag, Role, Signature, Site
 
 SIDE_NAMES = "reference", "candidate"
 
@@ -21,11 +21,14 @@ class Side:
 
     def __init__(
         self,
+        label: str,
         log: Log,
         fetch: Callable[[int], Tensor],
         weights_now: Callable[[int], Mapping[str, Tensor]],
     ) -> None:
         """`fetch` gives a slot's tensor, and `weights_now` a call's weights if they are live."""
+        self.label = label
+        """One of `SIDE_NAMES`, and so the column of its slots in the rows."""
         self.log, self.fetch, self.weights_now = log, fetch, weights_now
         self.owners, self.roles, self.names, self.values = (
             log.slots.column(name) for name in ("call", "role", "name", "value")
@@ -33,7 +36,7 @@ class Side:
         self.parents, self.sites, self.steps, self.flags = (
             log.calls.column(name) for name in ("parent", "site", "step", "flags")
         )
-        self.is_op = np.array([site.kind == "op" for site in log.sites], bool)[self.sites]
+        self.is_op = self.by_site(lambda site: site.kind == "op")
         self.is_leaf = ~np.isin(np.arange(len(self.sites)), self.parents[~self.is_op])
         """Whether it called no module."""
         self.enters, self.exits = _clock(self.parents, Subtrees(log).sizes)
@@ -48,6 +51,16 @@ class Side:
         """One cell for each value."""
         cells: Numbers = np.array([*map(describe, self.log.signatures), unknown])[self._signatures]
         return cells
+
+    def by_site(self, test: Callable[[Site], bool]) -> Numbers:
+        """One cell for each call."""
+        cells: Numbers = np.array([*map(test, self.log.sites)], bool)[self.sites]
+        return cells
+
+    def values_in(self, rows: Numbers) -> Numbers:
+        """This side's value in each row; `NONE` for a missing gradient."""
+        slots = rows[self.label]
+        return np.where(slots == NONE, NONE, self.values[slots])
 
     def counts(self, name: str) -> Numbers:
         """One of the summaries' counts, for each value."""
@@ -111,16 +124,15 @@ class Side:
     @cached_property
     def is_model(self) -> Numbers:
         """By call: whether it is an outermost call of a whole model."""
-        is_whole = np.array([not site.path for site in self.log.sites], bool)[self.sites]
+        is_whole = self.by_site(lambda site: not site.path)
         is_model: Numbers = is_whole & (self.parents == NONE) & ~self.is_op
         return is_model
 
     @cached_property
     def may_center(self) -> Numbers:
         """By call: whether it may be a norm that subtracts a mean, going by class or weights."""
-        types = [site.type for site in self.log.sites]
-        is_norm = np.array(["Norm" in name for name in types], bool)[self.sites]
-        is_rms = np.array(["RMS" in name.upper() for name in types], bool)[self.sites]
+        is_norm = self.by_site(lambda site: "Norm" in site.type)
+        is_rms = self.by_site(lambda site: "RMS" in site.type.upper())
         is_vector = self.by_signature(lambda one: len(one.shape or ()) == 1, False)[self.values]
         owners = self.owners[is_vector & (self.roles == Role.PARAMETER)]
         is_norm |= np.bincount(owners, minlength=len(self.sites)) == 2
@@ -132,7 +144,7 @@ class Side:
         return self.log.slots.column("grad_of")
 
     @cached_property
-    def faults(self) -> Numbers:
+    def non_finite_counts(self) -> Numbers:
         """By value: the counts of NaN and of Inf. A shard's say nothing of the whole."""
         return np.where(self.is_sharded, NONE, [self.counts("nan"), self.counts("inf")])
 
@@ -242,13 +254,16 @@ def summary_distance(
 
 def _clock(parents: Numbers, sizes: Numbers) -> tuple[Numbers, Numbers]:
     """When each call begins and ends, on a clock that ticks at both and runs threads in turn."""
-    enters, next_tick = [], [0] * (len(parents) + 1)
-    for call, (parent, size) in enumerate(zip(parents.tolist(), sizes.tolist(), strict=True)):
-        enters.append(next_tick[parent])
-        next_tick[call] = next_tick[parent] + 1
-        next_tick[parent] += 2 * size
-    ticks = np.array(enters, np.int64)
-    return ticks, ticks + 2 * sizes - 1
+    order = np.argsort(parents, kind="stable")
+    ticks = 2 * (np.cumsum(sizes[order], dtype=np.int32) - sizes[order])
+    eldest = np.searchsorted(parents[order], parents[order])
+    enters, above = np.zeros_like(ticks), parents.copy()
+    enters[order] = ticks - ticks[eldest] + (parents[order] != NONE)
+    # So far each counts from its parent's start. Every round doubles the distance to `above`.
+    while len(unfinished := np.flatnonzero(above != NONE)):
+        enters[unfinished] += enters[above[unfinished]]
+        above[unfinished] = above[above[unfinished]]
+    return enters, enters + 2 * sizes - 1
 
 
 def _numel(signature: Signature) -> int:

@@ -1,6 +1,9 @@
 """The logs of several ranks, taken together.
 
-`digest` sums up one rank, and `blame` finds the causes among all the digests. `counterparts` finds
-a call or tensor on another rank, for `shards` to make it whole and `agreement` to compare its
-copies. `merging` makes one log of all ranks, to compare with a single process.
+- The verdict: `faults` places one rank's findings in the run, `digest` saves them with the rank,
+  and `blame` finds the causes among all the digests.
+- One tensor: `counterparts` finds it on another rank, for `shards` to make it whole and for
+  `agreement` to compare its copies.
+- All tensors: `merging` joins their `pieces` into one log, to compare with a single process, and
+  `stacking` joins the ranks' DataFrames.
 """

@@ -15,7 +15,7 @@ from tracemodel.log.rows import NONE, Role, Sharding
 Spread: TypeAlias = Literal["replicated", "sharded", "partial", "local", "unknown"]
 """`local`: each rank has values of its own, as of its batch or its heads, and that is no fault."""
 
-_MOST_PRECEDENTS = 8
+_MOST_EARLIER_CALLS = 8
 
 
 class TensorAcross(NamedTuple):
@@ -35,18 +35,18 @@ class CallAcross(NamedTuple):
 
 
 def across(log: Log, call: int, peers: Mapping[int, Counterparts]) -> CallAcross:
-    calls = {rank: found for rank, peer in peers.items() if (found := peer.call(call)) != NONE}
+    calls = {rank: one for rank, peer in peers.items() if (one := peer.call(call)) != NONE}
     matches = {rank: match_slots(log, call, peers[rank].other, one) for rank, one in calls.items()}
     tensors = []
     for slot in log.slots_of(call):
         slots = {rank: match[slot] for rank, match in matches.items() if match[slot] != NONE}
         row = log.slots[slot]
-        judged = _judge(log, slot, {rank: peers[rank] for rank in slots}, slots)
-        tensors.append(TensorAcross(Role(row.role), log.names[row.name], slots, *judged))
+        found = _spread_and_outliers(log, slot, {rank: peers[rank] for rank in slots}, slots)
+        tensors.append(TensorAcross(Role(row.role), log.names[row.name], slots, *found))
     return CallAcross(calls, tensors)
 
 
-def _judge(
+def _spread_and_outliers(
     log: Log, slot: int, peers: Mapping[int, Counterparts], slots: dict[int, int]
 ) -> tuple[Spread, list[int]]:
     contents = {rank: _content(peers[rank].other, one) for rank, one in slots.items()}
@@ -96,14 +96,14 @@ def _is_meant_to_agree(
         return False
     if 2 * max(Counter(contents.values()).values()) > len(contents):
         return True
-    return any(_agrees(earlier, peers) for earlier in _precedents(log, slot))
+    return any(_agrees(earlier, peers) for earlier in _earlier_slots(log, slot))
 
 
-def _precedents(log: Log, slot: int) -> list[int]:
+def _earlier_slots(log: Log, slot: int) -> list[int]:
     """The same tensor in the module's previous calls, unless it was constant, as a mask is."""
     row = log.slots[slot]
     calls = log.calls_at(log.calls[row.call].site)
-    earlier = calls[calls < row.call][-_MOST_PRECEDENTS:].tolist()
+    earlier = calls[calls < row.call][-_MOST_EARLIER_CALLS:].tolist()
     slots = [match_slots(log, row.call, log, call)[slot] for call in earlier]
     return [one for one in slots if one != NONE and _is_varied(log, log.slots[one].value)]
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from tracemodel.analysis.findings import MOST_FINDINGS, Cause
 from tracemodel.analysis.ranks.counterparts import Counterparts
-from tracemodel.analysis.ranks.digest import Digest, Evidence, Fault
+from tracemodel.analysis.ranks.digest import Digest
+from tracemodel.analysis.ranks.faults import Evidence, Fault
 from tracemodel.analysis.wording import count
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Role
@@ -40,9 +41,9 @@ class Blame:
         self._digests, self._absent, self._log_of = digests, absent, log_of
         self.culprits: list[Culprit] = []
         """In the order they happened."""
-        for suspect in self._suspects():
-            if len(self.culprits) < MOST_FINDINGS and not self._is_echo(suspect):
-                self.culprits.append(suspect)
+        for group in self._grouped_faults():
+            if len(self.culprits) < MOST_FINDINGS and not self._was_received(group):
+                self.culprits.append(group)
 
     def cause(self, culprit: Culprit, rank: int) -> Cause:
         """With the call on `rank`, which is one of the culprit's."""
@@ -57,17 +58,18 @@ class Blame:
         if self.culprits:
             first = self.culprits[0]
             sentence = self.cause(first, first.ranks[0]).message.partition("\n")[0]
-            return sentence + self._suspicion() * _is_lost_contact(first.fault)
+            return self._with_absent_ranks(sentence) if _is_lost_contact(first.fault) else sentence
         if ranks := self._ended():
-            sentence = f"On {self._naming(ranks)}: {self._digests[ranks[0]].verdict}"
-            return sentence + self._suspicion() * self._digests[ranks[0]].lost_contact
+            digest = self._digests[ranks[0]]
+            sentence = f"On {self._naming(ranks)}: {digest.verdict}"
+            return self._with_absent_ranks(sentence) if digest.lost_contact else sentence
         return self._quiet_verdict()
 
     def first_rank(self) -> int:
         """The rank that the verdict is about."""
         return (self.culprits[0].ranks if self.culprits else self._ended() or [*self._digests])[0]
 
-    def _suspects(self) -> list[Culprit]:
+    def _grouped_faults(self) -> list[Culprit]:
         groups: dict[tuple[object, ...], Culprit] = {}
         for rank, digest in self._digests.items():
             for fault in digest.faults:
@@ -78,29 +80,29 @@ class Blame:
                     group.calls[rank] = fault.call
         return sorted(groups.values(), key=lambda group: group.fault.moment)
 
-    def _is_echo(self, suspect: Culprit) -> bool:
-        if suspect.fault.kind == "exception":
-            return suspect.fault.is_exposed and self._has_crash()
+    def _was_received(self, group: Culprit) -> bool:
+        if group.fault.kind == "exception":
+            return group.fault.is_exposed and self._has_crash()
         earlier = [
             one
             for one in self.culprits
-            if one.fault.kind != "exception" and one.fault.moment < suspect.fault.moment
+            if one.fault.kind != "exception" and one.fault.moment < group.fault.moment
         ]
-        sender = next(self._senders(suspect, earlier), None)
+        sender = next(self._senders(group, earlier), None)
         if sender is not None:
-            sender.reached.update(suspect.ranks)
+            sender.reached.update(group.ranks)
         return sender is not None
 
-    def _senders(self, suspect: Culprit, earlier: list[Culprit]) -> Iterator[Culprit]:
-        fault = suspect.fault
+    def _senders(self, group: Culprit, earlier: list[Culprit]) -> Iterator[Culprit]:
+        fault = group.fault
         for one in earlier:
-            is_sent = fault.is_exposed and one.ranks != suspect.ranks
+            is_sent = fault.is_exposed and one.ranks != group.ranks
             if is_sent or self._came_by_weights(one.fault, fault):
                 yield one
         if fault.slot != NONE and fault.evidence == Evidence.NONE:
-            others = (one for one in earlier if suspect.ranks[0] not in one.ranks)
+            others = (one for one in earlier if group.ranks[0] not in one.ranks)
             for one in islice(others, _MOST_SEARCHED):
-                if one.fault.passes == fault.passes and self._shares_tensor(one, suspect):
+                if one.fault.passes == fault.passes and self._shares_tensor(one, group):
                     yield one
 
     def _came_by_weights(self, earlier: Fault, fault: Fault) -> bool:
@@ -133,10 +135,11 @@ class Blame:
         ranks = ranks or [rank for rank, digest in digests.items() if digest.lost_contact]
         return [rank for rank in ranks if digests[rank].verdict == digests[ranks[0]].verdict]
 
-    def _suspicion(self) -> str:
+    def _with_absent_ranks(self, sentence: str) -> str:
         if not self._absent:
-            return ""
-        return f" The cause may lie with {rank_names(self._absent)}, of which there is no trace."
+            return sentence
+        absent = rank_names(self._absent)
+        return f"{sentence} The cause may lie with {absent}, of which there is no trace."
 
     def _quiet_verdict(self) -> str:
         digests = self._digests.values()

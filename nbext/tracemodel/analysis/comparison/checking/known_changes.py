@@ -27,18 +27,15 @@ def predicted_errors(reference: Side, candidate: Side, pairs: Pairs, rows: Numbe
     sizes = np.nan_to_num(reference.sizes[reference.main_inputs[pairs.reference]], nan=1)
     effects = gaps * reference.is_leaf[pairs.reference] / (2 * sizes**2 + 1e-30)
     is_changed = np.array([_factors_differ(*both) for both in settings], bool)[repeats]
-    for label, side, calls in (
-        ("reference", reference, pairs.reference),
-        ("candidate", candidate, pairs.candidate),
-    ):
-        is_changed |= np.isin(calls, _with_lone_parameter(side, rows[label]))
+    for side, calls in ((reference, pairs.reference), (candidate, pairs.candidate)):
+        is_changed |= np.isin(calls, _with_lone_parameter(side, rows[side.label]))
     return np.where(is_changed & pairs.same_code & reference.is_native, np.inf, effects)
 
 
 def _with_lone_parameter(side: Side, matched: Numbers) -> Numbers:
     """The layers with a parameter that has no counterpart, and is known not to be zero."""
     slots = np.flatnonzero((side.roles == Role.PARAMETER) & (side.peaks[side.values] > 0))
-    owners = side.owners[np.setdiff1d(slots, matched)]
+    owners = side.owners[slots[~np.isin(slots, matched)]]
     layers: Numbers = owners[side.is_leaf[owners]]
     return layers
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tracemodel.analysis.comparison import metrics
+from tracemodel.analysis.comparison.checking.cases import Case
 from tracemodel.analysis.comparison.checking.reading import Reader
 from tracemodel.analysis.comparison.rows import Basis, State
 from tracemodel.analysis.comparison.tolerance import (
@@ -21,44 +22,6 @@ from tracemodel.analysis.comparison.tolerance import (
 from tracemodel.log.rows import Role
 
 
-class Case(NamedTuple):
-    """A pair of tensors that needs judging."""
-
-    pair: int
-    role: int
-    reference: int
-    candidate: int
-    roundoff: float
-    """0 for integers, which must be equal."""
-    angle_error: float
-    size: float
-    """The typical magnitude of an element."""
-    source_size: float
-    """That of what it was computed from."""
-    numel: int
-    distance: float
-    """Between the summaries."""
-    bulk_distance: float
-    """The same without min and max, which single elements decide."""
-    peak: float
-    is_comparable: bool
-    """Whether the summaries describe the same number of the same kind of things."""
-    is_faulty: bool
-    """Whether the summaries count different numbers of NaN or Inf, or prove a difference."""
-    is_printed: bool
-    has_mask: bool
-    predicted_error: float
-    """The error that a known difference of the calls predicts, such as their epsilons'."""
-    is_original: bool
-    """Whether it is a parameter that one class has before any training, and so only cast."""
-    may_swap: bool
-    """Whether it is the input of two models that may order batch and sequence differently."""
-    may_center: bool
-    """Whether it is the output of a norm."""
-    is_carried: bool
-    """Whether later calls inherit its error."""
-
-
 class Result(NamedTuple):
     state: State
     basis: Basis
@@ -70,6 +33,8 @@ class Result(NamedTuple):
 
 
 class Checker:
+    """It takes the rows in the order in which they arose, as each adds to the error so far."""
+
     def __init__(self, reader: Reader, tolerance: Tolerance | None) -> None:
         self._reader = reader
         self._given = tolerance
@@ -136,7 +101,7 @@ class Checker:
             if is_clash and not (case.has_mask and case.role == Role.INPUT):
                 return Result(State.DIFFERS, Basis.SHAPE)
             return Result(State.UNKNOWN, Basis.NONE)
-        if case.is_faulty:
+        if case.must_differ:
             return Result(State.DIFFERS, Basis.SUMMARY)
         if math.isnan(case.distance):
             return Result(State.UNKNOWN, Basis.NONE)
@@ -215,21 +180,26 @@ class Checker:
         skip_fills = case.has_mask and self._given is None
         found = metrics.measure(left, right, tolerance, skip_fills=skip_fills)
         if self._given is None:
-            is_noise = _is_noise(case, allowed)
-            is_sound = not (
-                found.non_finite_mismatches or self._is_stretched(case, found, is_noise)
-            )
-            agrees = is_sound and (found.relative_error <= allowed or is_noise)
-            if is_sound and not agrees and self._is_switched(case, allowed, found):
-                agrees, allowed = True, found.relative_error
-                self._carried = max(self._carried, allowed)
-                self._explained = max(self._explained, allowed)
-            agrees &= not (found.error_norm > 0 and self._has_known_change(case))
+            agrees, allowed = self._is_rounding(case, allowed, found)
         else:
             agrees, allowed = found.outside == 0, math.nan
         state = State.AGREES if agrees else State.DIFFERS
         numbers = found.max_abs_error, found.relative_error, found.cosine, found.outside
         return Result(state, Basis.FULL, *numbers, allowed)
+
+    def _is_rounding(
+        self, case: Case, allowed: float, found: metrics.Difference
+    ) -> tuple[bool, float]:
+        """Also gives the error that is allowed, which a switched ReLU raises from here on."""
+        is_noise = _is_noise(case, allowed)
+        if found.non_finite_mismatches or self._is_stretched(case, found, is_noise):
+            return False, allowed
+        agrees = found.relative_error <= allowed or is_noise
+        if not agrees and self._is_switched(case, allowed, found):
+            agrees, allowed = True, found.relative_error
+            self._carried = max(self._carried, allowed)
+            self._explained = max(self._explained, allowed)
+        return agrees and not (found.error_norm > 0 and self._has_known_change(case)), allowed
 
     def _is_stretched(self, case: Case, found: metrics.Difference, is_noise: bool) -> bool:
         limit = allowed_stretch(self._carried, case.roundoff)
@@ -257,13 +227,15 @@ def _extra_error(case: Case) -> float:
 
 def _cancellation(case: Case) -> float:
     """A sum that happens to cancel keeps the error of its terms, not one of its own size."""
-    is_sum = case.numel <= 16 or case.role == Role.GRAD
-    if is_sum and case.size > 0 and case.source_size > 3 * case.size:
+    if _may_be_sum(case) and case.size > 0 and case.source_size > 3 * case.size:
         return min(case.source_size / case.size / 3, 8.0)
     return 1.0
 
 
 def _is_noise(case: Case, allowed: float) -> bool:
     """Whether both are zero but for rounding, as the gradient of a key's bias is."""
-    is_sum = case.numel <= 16 or case.role == Role.GRAD
-    return is_sum and case.size <= min(allowed, 0.1) * case.source_size
+    return _may_be_sum(case) and case.size <= min(allowed, 0.1) * case.source_size
+
+
+def _may_be_sum(case: Case) -> bool:
+    return case.numel <= 16 or case.role == Role.GRAD

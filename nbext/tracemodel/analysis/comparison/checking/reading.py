@@ -69,8 +69,7 @@ class Reader:
 
     def unpadded_positions(self, pair: int) -> Tensor | None:
         """The `attention_mask` that the model was given, if that has padding."""
-        while self._pairs.parent[pair] != NONE:
-            pair = self._pairs.parent[pair]
+        pair = self._pairs.root_of(pair)
         if self._padding[0] != pair:
             self._padding = pair, _attention_mask(self._reference, self._pairs.reference[pair])
         return self._padding[1]

@@ -28,11 +28,17 @@ def pair_calls(reference: Side, candidate: Side, passes: Passes, renamed: dict[s
     if reference.is_op.any() and candidate.is_op.any():
         _pair_operators(reference, candidate, partners, codes)
     left = np.flatnonzero(partners != NONE)
-    left = left[np.argsort(reference.enters[left])]
+    left = left[np.argsort(reference.enters[left])].astype(np.int32)
     right = partners[left]
     parents = _parents(reference, candidate, left, right)
-    is_final = reference.is_model[left] & candidate.is_model[right]
-    return Pairs(left, right, parents, codes[0][left] == codes[1][right], is_final)
+    return Pairs(
+        left,
+        right,
+        parents,
+        same_code=codes[0][left] == codes[1][right],
+        is_final=reference.is_model[left] & candidate.is_model[right],
+        is_inner_op=reference.is_op[left] & (parents != NONE),
+    )
 
 
 class _Pairer:
@@ -127,8 +133,8 @@ def _drop_misfits(
         marks = np.zeros(len(side.sites), np.uint64)
         marks[calls[is_layer]] = mix(left[is_layer], left[is_layer])
         contents.append(side.subtree_sums(marks)[calls])
-    is_given = np.array([not one.path or one.path in renamed for one in reference.log.sites], bool)
-    partners[left[(contents[0] != contents[1]) & ~is_given[reference.sites[left]]]] = NONE
+    is_given = reference.by_site(lambda site: not site.path or site.path in renamed)
+    partners[left[(contents[0] != contents[1]) & ~is_given[left]]] = NONE
 
 
 def _codes(reference: Side, candidate: Side) -> list[Numbers]:
@@ -175,14 +181,16 @@ def _operators_by_parent(side: Side) -> dict[int, list[tuple[int, str]]]:
 
 
 def _parents(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
-    ends = reference.exits[left].tolist()
-    other_starts, other_ends = candidate.enters[right].tolist(), candidate.exits[right].tolist()
-    parents: list[int] = []
-    running: list[int] = []
-    for pair, start in enumerate(other_starts):
-        while running and ends[running[-1]] < ends[pair]:
-            running.pop()
-        holders = (one for one in reversed(running) if other_starts[one] < start < other_ends[one])
-        parents.append(next(holders, NONE))
-        running.append(pair)
-    return np.array(parents, np.int32)
+    """For each pair, the nearest of the reference's ancestors whose counterpart holds it too."""
+    pair_of = np.full(len(reference.sites), NONE, np.int32)
+    pair_of[left] = np.arange(len(left))
+    starts, ends = candidate.enters[right], candidate.exits[right]
+    parents, above = np.full(len(left), NONE, np.int32), reference.parents[left]
+    seeking = np.flatnonzero(above != NONE)
+    while len(seeking):
+        outer, start = pair_of[above[seeking]], starts[seeking]
+        holds = (outer != NONE) & (starts[outer] < start) & (start < ends[outer])
+        parents[seeking[holds]] = outer[holds]
+        above[seeking] = reference.parents[above[seeking]]
+        seeking = seeking[~holds & (above[seeking] != NONE)]
+    return parents

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,14 +15,13 @@ from tracemodel.log.rows import NONE, Role
 
 def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
     """A `ROW` for each pair of tensors, not yet measured, in the order in which they arose."""
-    names = number_each([*reference.log.names, *candidate.log.names])
-    shared_names = names[reference.names], names[candidate.names + len(reference.log.names)]
+    names = number_each([*reference.log.names, *candidate.log.names]).astype(np.int32)
+    shared = names[reference.names], names[candidate.names + len(reference.log.names)]
     roles = Role.INPUT, Role.PARAMETER, Role.BUFFER, Role.OUTPUT
-    found = [_match_role(reference, candidate, pairs, role, shared_names) for role in roles]
-    forward = np.concatenate(found, axis=1)
-    pair, left, right = np.concatenate([forward, _gradients(reference, candidate, forward)], axis=1)
-    role = np.where((left == NONE) | (right == NONE), Role.GRAD, reference.roles[left])
-    order = _order(reference, pairs.reference[pair], left, role)
+    forward = np.hstack([_match_role(reference, candidate, pairs, role, shared) for role in roles])
+    pair, left, right = np.hstack([forward, _gradients(reference, candidate, forward)])
+    role = np.where((left == NONE) | (right == NONE), np.uint8(Role.GRAD), reference.roles[left])
+    order = _order(reference, pairs.reference[pair], role)
     rows = np.zeros(len(order), ROW)
     for name, column in zip(ROW.names or (), (pair, left, right, role), strict=False):
         rows[name] = column[order]
@@ -73,7 +72,7 @@ def _match_role(
             reference, candidate, (ours.of(one), theirs.of(one)), role, pairs.is_final[one]
         )
     ]
-    return np.concatenate([plain, np.array(matched, np.int64).reshape(-1, 3).T], axis=1)
+    return np.hstack([np.array(plain, np.int32), _as_columns(matched)])
 
 
 def _match(
@@ -96,11 +95,11 @@ def _match(
         is_main &= right == candidate.main_inputs[candidate.owners[theirs[0]]]
     is_positional = np.array([reference.name(slot)[-1:].isdigit() for slot in ours])[:, None]
     is_result = is_final and role == Role.OUTPUT
-    is_promised = np.zeros(same_size.shape, bool)
+    is_expected = np.zeros(same_size.shape, bool)
     if is_result:
-        is_promised = _promised(reference, candidate, slots, same_name, same_size)
+        is_expected = _expected_to_match(reference, candidate, slots, same_name, same_size)
     tests = (
-        is_promised,
+        is_expected,
         same_size & (distance < 1e-5),
         same_size & same_name & ~is_positional,
         same_size & (distance < 0.03) & is_float,
@@ -116,7 +115,7 @@ def _match(
     return [(ours[row], theirs[column]) for row, column in sorted(matches.items())]
 
 
-def _promised(
+def _expected_to_match(
     reference: Side,
     candidate: Side,
     slots: tuple[Numbers, Numbers],
@@ -127,12 +126,12 @@ def _promised(
     ours, theirs = slots
     keys = [reference.name(slot).split(".")[1:] for slot in ours]
     is_named = np.array([not all(key.isdigit() for key in path) for path in keys])
-    promised: Numbers = same_name & is_named[:, None]
-    if not promised.any() and min(len(ours), len(theirs)) == 1:
+    expected: Numbers = same_name & is_named[:, None]
+    if not expected.any() and min(len(ours), len(theirs)) == 1:
         is_ours = ours == reference.main_result(reference.owners[ours[0]])
         is_theirs = theirs == candidate.main_result(candidate.owners[theirs[0]])
-        promised = same_size & is_ours[:, None] & is_theirs
-    return promised
+        expected = same_size & is_ours[:, None] & is_theirs
+    return expected
 
 
 def _greedy(tests: Numbers, distance: Numbers, same_name: Numbers) -> dict[int, int]:
@@ -168,7 +167,7 @@ def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
     """The gradients of matched tensors, one backward pass after another."""
     ours, theirs = _gradients_by_slot(reference), _gradients_by_slot(candidate)
     if not ours or not theirs:
-        return np.zeros((3, 0), np.int64)
+        return _as_columns([])
     # Another tool's dump leaves gradients out, so there a missing one means nothing.
     is_complete = reference.is_native and candidate.is_native
     steps = [
@@ -183,7 +182,11 @@ def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
         both_ran &= candidate.steps[candidate.owners[right]] in steps[1]
         if NONE not in (mine[0], yours[0]) or (is_complete and both_ran):
             rows += [(pair, *slots) for slots in zip(mine, yours, strict=False)]
-    return np.array(rows, np.int64).reshape(-1, 3).T
+    return _as_columns(rows)
+
+
+def _as_columns(matches: Sequence[tuple[int, ...]]) -> Numbers:
+    return np.array(matches, np.int32).reshape(-1, 3).T
 
 
 def _gradients_by_slot(side: Side) -> dict[int, list[int]]:
@@ -196,7 +199,7 @@ def _gradients_by_slot(side: Side) -> dict[int, list[int]]:
     return gradients
 
 
-def _order(reference: Side, calls: Numbers, slots: Numbers, roles: Numbers) -> Numbers:
+def _order(reference: Side, calls: Numbers, roles: Numbers) -> Numbers:
     """Forward tensors by the reference's clock. After each step come its gradients, backward."""
     times = np.where(roles == Role.OUTPUT, reference.exits[calls], reference.enters[calls])
     is_gradient = roles == Role.GRAD

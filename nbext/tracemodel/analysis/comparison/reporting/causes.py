@@ -75,13 +75,13 @@ def _quantization(calls: list[tuple[Side, int]]) -> Iterator[str]:
 
 def _mode(calls: list[tuple[Side, int]]) -> Iterator[str]:
     training = [bool(side.flags[call] & CallFlag.TRAINING) for side, call in calls]
-    types = [side.log.site_of(call).type for side, call in calls]
+    reference, first = calls[0]
     # Other tools' dumps do not record the mode.
     if training[0] != training[1] and all(side.is_native for side, _ in calls):
         side, call = calls[training[1]]
-        if not (side.is_leaf[call] and _MODELESS.search(types[training[1]])):
-            yield f"Only the {SIDE_NAMES[training[1]]} is in training mode."
-    elif training[0] and "Drop" in types[0]:
+        if not (side.is_leaf[call] and _MODELESS.search(side.log.site_of(call).type)):
+            yield f"Only the {side.label} is in training mode."
+    elif training[0] and "Drop" in reference.log.site_of(first).type:
         yield "Both are in training mode, and drop elements at random."
 
 
@@ -114,9 +114,9 @@ def _missing_inputs(outcome: Outcome, pair: int) -> Iterator[str]:
 def _unmatched(outcome: Outcome, pair: int, role: Role) -> Iterator[tuple[str, str]]:
     """The side and the name of each tensor that has no counterpart."""
     rows = outcome.rows[outcome.rows["pair"] == pair]
-    for label, (side, calls) in zip(SIDE_NAMES, outcome.sides(), strict=True):
+    for side, calls in outcome.sides():
         slots = side.log.slots_of(calls[pair], role)
-        yield from ((label, side.name(slot)) for slot in slots if slot not in rows[label])
+        yield from ((side.label, side.name(one)) for one in slots if one not in rows[side.label])
 
 
 def _missing_weights(outcome: Outcome, pair: int) -> Iterator[str]:

@@ -36,12 +36,9 @@ def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
     details = _symptom(outcome, culprit)
     if culprit.operator != NONE:
         details += possible_causes(outcome, culprit.operator)
-    if culprit.kind not in ("input", "loss"):
-        is_pair = calls[0] == outcome.pairs.reference[culprit.pair]
-        is_pair &= calls[1] == outcome.pairs.candidate[culprit.pair]
-        details += (
-            possible_causes(outcome, culprit.pair) if is_pair or culprit.operator != NONE else []
-        )
+    is_pair = calls == tuple(paired[culprit.pair] for _, paired in outcome.sides())
+    if culprit.kind not in ("input", "loss") and (is_pair or culprit.operator != NONE):
+        details += possible_causes(outcome, culprit.pair)
     if culprit.kind in ("output", "crash") and culprit.operator == NONE:
         details += _lone_children(outcome, culprit, calls) + _odd_children(outcome, culprit)
     if culprit.kind == "gradient" and NONE in outcome.rows[list(SIDE_NAMES)][culprit.row].item():
@@ -61,7 +58,7 @@ def _blamed_calls(outcome: Outcome, culprit: Culprit) -> tuple[int, int]:
     after = _previous_pair(outcome, culprit)
     if culprit.operator == NONE and NONE not in (after, culprit.before):
         for position, (side, calls) in enumerate(outcome.sides()):
-            slot = outcome.rows[SIDE_NAMES[position]][culprit.row]
+            slot = outcome.rows[side.label][culprit.row]
             blamed[position] = _maker(side, side.values[slot], calls[after], calls[culprit.before])
     return blamed[0], blamed[1]
 
@@ -137,19 +134,15 @@ def _symptom(outcome: Outcome, culprit: Culprit) -> list[str]:
         return [f"{failure.type}: {failure.message}" for failure in failures if failure]
     row = outcome.rows[culprit.row]
     log, call = outcome.reference.log, outcome.pairs.reference[row["pair"]]
-    has_ours = row["reference"] != NONE
-    name = (
-        outcome.reference.name(row["reference"])
-        if has_ours
-        else outcome.candidate.name(row["candidate"])
-    )
+    side = outcome.candidate if row["reference"] == NONE else outcome.reference
+    name = side.name(row[side.label])
     is_plain = name == "input" or row["role"] != Role.INPUT
     subject = name if is_plain else f"input {name}"
     subject = f"gradient of the {subject}" if row["role"] == Role.GRAD else subject
-    return [f"The {subject} of {call_name(log, call)} {describe(outcome, culprit.row)}."]
+    return [f"The {subject} of {call_name(log, call)} {_describe(outcome, culprit.row)}."]
 
 
-def describe(outcome: Outcome, row: int) -> str:
+def _describe(outcome: Outcome, row: int) -> str:
     """How two tensors differ, as the rest of a sentence about them."""
     cells = outcome.rows[row]
     slots = (outcome.reference, cells["reference"]), (outcome.candidate, cells["candidate"])
@@ -191,8 +184,7 @@ def _factor(outcome: Outcome, row: int) -> str:
 def _lone_children(outcome: Outcome, culprit: Culprit, blamed: tuple[int, int]) -> list[str]:
     """The modules without a counterpart that ran on the way to the difference."""
     lines, after = [], _previous_pair(outcome, culprit)
-    sides = zip(SIDE_NAMES, outcome.sides(), outcome.unpaired(), blamed, strict=True)
-    for label, (side, calls), alone, call in sides:
+    for (side, calls), alone, call in zip(outcome.sides(), outcome.unpaired(), blamed, strict=True):
         start = side.enters[call] if after == NONE else side.exits[calls[after]]
         end = side.exits[call] if culprit.before == NONE else side.enters[calls[culprit.before]]
         fork = start if after == NONE else _first_sight_of_input(side, calls[after])
@@ -202,9 +194,8 @@ def _lone_children(outcome: Outcome, culprit: Culprit, blamed: tuple[int, int]) 
         alone = alone[is_near & (side.exits[alone] < end) & ~is_idle[alone]]
         if len(outermost := alone[~np.isin(side.parents[alone], alone)]):
             names = [_child_label(side, one, call) for one in outermost[-_MOST_NAMED:].tolist()]
-            lines.append(
-                f"Only the {label} ran {', '.join(dict.fromkeys(names))} before that point."
-            )
+            listed = ", ".join(dict.fromkeys(names))
+            lines.append(f"Only the {side.label} ran {listed} before that point.")
     return lines
 
 

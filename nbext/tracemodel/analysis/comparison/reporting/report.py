@@ -46,7 +46,7 @@ def conclude(outcome: Outcome) -> Conclusion:
         return Conclusion(first.headline, False, first)
     if reservation := _reservation(outcome):
         return Conclusion(f"No divergence in what both sides ran, but {reservation}.", False, None)
-    return Conclusion(f"The runs agree{_grounds(outcome)}.", True, None)
+    return Conclusion(f"The runs agree{_extent_of_agreement(outcome)}.", True, None)
 
 
 def render(outcome: Outcome, conclusion: Conclusion) -> str:
@@ -62,16 +62,12 @@ def notes(outcome: Outcome) -> list[str]:
     lines = [f"{paired} paired: {tally[Status.AGREES]:,} agree, {differing:,} differ."]
     if len(harmless := outcome.pairs.reference[outcome.statuses == Status.HARMLESS]):
         lines.append(f"Different, but to no effect: {_listed(outcome.reference.log, harmless)}.")
-    for label, (side, _), calls in zip(
-        SIDE_NAMES, outcome.sides(), outcome.unpaired(), strict=True
-    ):
+    for (side, _), calls in zip(outcome.sides(), outcome.unpaired(), strict=True):
         if len(calls):
-            lines.append(f"Only in the {label}: {_listed(side.log, calls)}.")
-    for label, (side, _), slots in zip(
-        SIDE_NAMES, outcome.sides(), lone_outputs(outcome), strict=True
-    ):
-        if names := [output_name(side, slot) for slot in slots.tolist()]:
-            lines.append(f"Only the {label} returned {_first_few(names)}.")
+            lines.append(f"Only in the {side.label}: {_listed(side.log, calls)}.")
+    for side, calls in outcome.sides():
+        if names := [output_name(side, slot) for slot in lone_outputs(outcome, side, calls)]:
+            lines.append(f"Only the {side.label} returned {_first_few(names)}.")
     lines += _hidden_differences(outcome)[:_MOST_NAMED]
     for noun, ours, theirs in (
         ("operators", *(side.is_op.any() for side, _ in outcome.sides())),
@@ -85,11 +81,12 @@ def notes(outcome: Outcome) -> list[str]:
 def _hidden_differences(outcome: Outcome) -> list[str]:
     """What is known to differ in calls of one class that agree as far as half precision shows."""
     pairs, reference = outcome.pairs, outcome.reference
+    is_inexact = (outcome.statuses == Status.AGREES) & (outcome.errors > 0) & pairs.same_code
+    if not is_inexact.any():
+        return []
     roundoffs = np.maximum(*(side.roundoffs[calls] for side, calls in outcome.sides()))
-    is_blurred = (outcome.statuses == Status.AGREES) & (outcome.errors > 0) & (roundoffs > SINGLE)
-    chosen = np.flatnonzero(
-        is_blurred & pairs.same_code & ~reference.passes_through[pairs.reference]
-    )
+    is_blurred = is_inexact & (roundoffs > SINGLE) & ~reference.passes_through[pairs.reference]
+    chosen = np.flatnonzero(is_blurred)
     _, first = np.unique(reference.sites[pairs.reference[chosen]], return_index=True)
     return [
         f"Rounding may hide this in {call_name(reference.log, pairs.reference[pair])}: {line}"
@@ -125,40 +122,45 @@ def _shortfall(outcome: Outcome) -> str:
 
 def _reservation(outcome: Outcome) -> str:
     """Why runs without a divergence still do not count as equal, or nothing."""
-    for label, (side, _) in zip(SIDE_NAMES, outcome.sides(), strict=True):
+    for side, _ in outcome.sides():
         ended_by = side.log.failures.get(NONE)
         if failure := next((side.log.failures.get(call) for call in side.log.crashes), ended_by):
-            return f"the {label} raised {failure.type}"
+            return f"the {side.label} raised {failure.type}"
     ours, theirs = outcome.steps
     if ours != theirs:
         return f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
-    rows = outcome.rows[np.isin(outcome.rows["role"], (Role.OUTPUT, Role.GRAD))]
-    unread = int(((rows["basis"] == Basis.SUMMARY) & (rows["state"] == State.AGREES)).sum())
-    if unread and outcome.tolerance is not None:
+    if outcome.tolerance is not None and (unread := _agreeing_bases(outcome)[Basis.SUMMARY]):
         tensors = count(unread, "tensor")
         return f'rtol and atol could not be checked for {tensors}: trace with keep="all"'
     return next(reservations(outcome), "")
 
 
-def _grounds(outcome: Outcome) -> str:
-    rows = outcome.rows
-    is_result = (rows["role"] == Role.OUTPUT) | (rows["role"] == Role.GRAD)
-    rows = rows[is_result & (rows["state"] == State.AGREES)]
-    bases = np.bincount(rows["basis"], minlength=len(Basis))
-    calls = count(int((outcome.statuses == Status.AGREES).sum()), "call")
-    if bases[Basis.FINGERPRINT] == len(rows):
-        words = f" bit for bit in {calls}"
-    else:
-        errors = rows["relative_error"]
-        largest = errors[~(errors > rows["tolerance"]) & (rows["role"] == Role.OUTPUT)].max(
-            initial=0
-        )
-        words = f" in {calls}"
-        words += f", with a relative error of at most {number(largest)}" if largest else ""
-    if (rows["role"] == Role.GRAD).any():
+def _agreeing(outcome: Outcome, *roles: Role) -> Numbers:
+    """By row: whether it has one of the roles, and agrees."""
+    agrees: Numbers = np.isin(outcome.rows["role"], roles) & (outcome.rows["state"] == State.AGREES)
+    return agrees
+
+
+def _agreeing_bases(outcome: Outcome) -> list[int]:
+    """By `Basis`: how many outputs and gradients agree on it."""
+    bases = outcome.rows["basis"][_agreeing(outcome, Role.OUTPUT, Role.GRAD)]
+    counts: list[int] = np.bincount(bases, minlength=len(Basis)).tolist()
+    return counts
+
+
+def _extent_of_agreement(outcome: Outcome) -> str:
+    """The rest of the sentence "The runs agree"."""
+    bases, errors = _agreeing_bases(outcome), outcome.rows["relative_error"]
+    words = f" in {count(int((outcome.statuses == Status.AGREES).sum()), 'call')}"
+    is_within = _agreeing(outcome, Role.OUTPUT) & ~(errors > outcome.rows["tolerance"])
+    if bases[Basis.FINGERPRINT] == sum(bases):
+        words = f" bit for bit{words}"
+    elif largest := errors[is_within].max(initial=0):
+        words += f", with a relative error of at most {number(largest)}"
+    if _agreeing(outcome, Role.GRAD).any():
         words += ", and so do the gradients"
     if bases[Basis.SUMMARY]:
-        share = f"{bases[Basis.SUMMARY]:,} of {count(len(rows), 'tensor')}"
+        share = f"{bases[Basis.SUMMARY]:,} of {count(sum(bases), 'tensor')}"
         words += f", going by summaries alone for {share}"
     if bases[Basis.UNPADDED]:
         words += ", except at padded positions"

@@ -32,16 +32,16 @@ def comparison_table(outcome: Outcome) -> pd.DataFrame:
         "basis": _labels([basis.name for basis in Basis], rows["basis"]),
         **{name: rows[name] for name in METRICS},
     }
-    for label, (side, calls) in zip(("reference", "candidate"), outcome.sides(), strict=True):
+    for side, calls in outcome.sides():
         # A missing gradient has no slot, so another slot of its call stands in for it.
         any_slot = np.zeros(len(side.sites), np.int64)
         any_slot[side.owners] = np.arange(len(side.owners))
-        is_missing = rows[label] == NONE
+        is_missing = rows[side.label] == NONE
         table = tensor_table(
-            side.log, np.where(is_missing, any_slot[calls[rows["pair"]]], rows[label])
+            side.log, np.where(is_missing, any_slot[calls[rows["pair"]]], rows[side.label])
         )
-        columns |= {f"{label}_{name}": table[name] for name in _OF_CALL}
-        columns |= {f"{label}_{name}": table[name].mask(is_missing) for name in _OF_TENSOR}
+        columns |= {f"{side.label}_{name}": table[name] for name in _OF_CALL}
+        columns |= {f"{side.label}_{name}": table[name].mask(is_missing) for name in _OF_TENSOR}
     leading = ["reference_path", "candidate_path", "reference_name"]
     return pd.DataFrame({name: columns[name] for name in leading} | columns, copy=False)
 

@@ -24,13 +24,11 @@ def reservations(outcome: Outcome) -> Iterator[str]:
         yield from _lone_results(outcome)
 
 
-def lone_outputs(outcome: Outcome) -> list[Numbers]:
-    """For each side, the slots of what its models returned that have no counterpart."""
-    is_final, found = outcome.pairs.is_final, []
-    for label, (side, calls) in zip(SIDE_NAMES, outcome.sides(), strict=True):
-        slots = np.flatnonzero((side.roles == Role.OUTPUT) & np.isin(side.owners, calls[is_final]))
-        found.append(np.setdiff1d(slots, outcome.rows[label][is_final[outcome.rows["pair"]]]))
-    return found
+def lone_outputs(outcome: Outcome, side: Side, calls: Numbers) -> Numbers:
+    """The slots of what one side's models returned that have no counterpart."""
+    is_final = outcome.pairs.is_final
+    slots = np.flatnonzero((side.roles == Role.OUTPUT) & np.isin(side.owners, calls[is_final]))
+    return np.setdiff1d(slots, outcome.rows[side.label][is_final[outcome.rows["pair"]]])
 
 
 def returns_in_another_order(outcome: Outcome) -> bool:
@@ -38,8 +36,7 @@ def returns_in_another_order(outcome: Outcome) -> bool:
     rows = outcome.rows[outcome.pairs.is_final[outcome.rows["pair"]]]
     rows = rows[rows["role"] == Role.OUTPUT]
     ours, theirs = (
-        [side.name(slot) for slot in rows[label].tolist()]
-        for label, (side, _) in zip(SIDE_NAMES, outcome.sides(), strict=True)
+        [side.name(slot) for slot in rows[side.label].tolist()] for side, _ in outcome.sides()
     )
     return ours != theirs and sorted(ours) == sorted(theirs)
 
@@ -64,15 +61,16 @@ def _lone_passes(outcome: Outcome) -> Iterator[str]:
             is_lone &= ~side.is_leaf | ~np.isin(side.steps, side.steps[calls])
         for call in np.flatnonzero(is_lone)[:1].tolist():
             name = call_name(side.log, call) + at_step(side.log, call)
-            yield f"only the {SIDE_NAMES[own]} ran {name}"
+            yield f"only the {side.label} ran {name}"
 
 
 def _lone_results(outcome: Outcome) -> Iterator[str]:
     """A port may leave out side results, but not the main one, nor return others in their place."""
     unchecked = []
-    sides = zip(SIDE_NAMES, outcome.sides(), lone_outputs(outcome), strict=True)
-    for label, (side, calls), slots in sides:
-        agreeing = side.values[outcome.rows[label][outcome.rows["state"] == State.AGREES]]
+    for side, calls in outcome.sides():
+        if not len(slots := lone_outputs(outcome, side, calls)):
+            continue
+        agreeing = side.values[outcome.rows[side.label][outcome.rows["state"] == State.AGREES]]
         is_unchecked = ~np.isin(side.values[slots], agreeing)
         pair_of = np.zeros(len(side.sites), np.int64)
         pair_of[calls] = np.arange(len(calls))
@@ -81,7 +79,7 @@ def _lone_results(outcome: Outcome) -> Iterator[str]:
             if _must_return_alike(outcome, pair_of[call]) or (
                 is_new and slot == side.main_result(call)
             ):
-                yield f"only the {label} returned the {output_name(side, slot)}"
+                yield f"only the {side.label} returned the {output_name(side, slot)}"
         unchecked += [output_name(side, slot) for slot in slots[is_unchecked][:1]]
     if len(unchecked) == 2:
         yield f"the reference's {unchecked[0]} and the candidate's {unchecked[1]} do not pair up"

@@ -1,0 +1,153 @@
+"""What is known of a pair of tensors before they are read, gathered for many rows at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tracemodel.analysis.comparison.rows import Pairs
+from tracemodel.analysis.comparison.side import Side, summary_distance
+from tracemodel.analysis.comparison.tolerance import SINGLE
+from tracemodel.analysis.subtrees import Numbers
+from tracemodel.log.rows import NONE, SOME, Role
+
+_BATCH = 4096
+
+
+class Case(NamedTuple):
+    """A pair of tensors that needs checking."""
+
+    pair: int
+    role: int
+    reference: int
+    candidate: int
+    roundoff: float
+    """0 for integers, which must be equal."""
+    angle_error: float
+    """What rounded rotary frequencies explain."""
+    size: float
+    """The typical magnitude of an element."""
+    source_size: float
+    """That of what it was computed from."""
+    numel: int
+    distance: float
+    """Between the summaries."""
+    bulk_distance: float
+    """The same without min and max, which single elements decide."""
+    peak: float
+    is_comparable: bool
+    """Whether the summaries describe the same number of the same kind of things."""
+    must_differ: bool
+    """Whether the summaries count different numbers of NaN or Inf, or prove a difference."""
+    is_printed: bool
+    """Whether a summary is from another tool's dump."""
+    has_mask: bool
+    predicted_error: float
+    """The error that a known difference of the calls predicts, such as their epsilons'."""
+    is_original: bool
+    """Whether it is a parameter that one class has before any training, and so only cast."""
+    may_swap: bool
+    """Whether it is the input of two models that may order batch and sequence differently."""
+    may_center: bool
+    """Whether it is the output of a norm."""
+    is_carried: bool
+    """Whether later calls inherit its error."""
+
+
+class Cases:
+    def __init__(
+        self,
+        reference: Side,
+        candidate: Side,
+        pairs: Pairs,
+        rows: Numbers,
+        predicted: Numbers,
+        *,
+        is_exact: bool,
+    ) -> None:
+        """`predicted` is by pair. With `is_exact`, tensors must be equal bit for bit."""
+        self._sides, self._pairs, self._rows = (reference, candidate), pairs, rows
+        self._predicted = predicted
+        self._roundoffs = _roundoffs(reference, candidate, pairs, rows)
+        self._is_unequal = (
+            _bits_differ(reference, candidate, rows) if is_exact else np.zeros(len(rows), bool)
+        )
+
+    def of(self, chosen: Numbers) -> Iterator[Case]:
+        for batch in np.array_split(chosen, len(chosen) // _BATCH + 1):
+            columns = self._of_values(batch) | self._of_calls(self._rows[batch])
+            cells = (columns[name].tolist() for name in Case._fields)
+            yield from map(Case._make, zip(*cells, strict=True))
+
+    def _of_values(self, batch: Numbers) -> dict[str, Numbers]:
+        (reference, candidate), rows = self._sides, self._rows[batch]
+        left, right = reference.values_in(rows), candidate.values_in(rows)
+        has_mask = reference.is_mask[left] | candidate.is_mask[right]
+        has_float = reference.is_float[left] | candidate.is_float[right]
+        same_size = reference.numels[left] == candidate.numels[right]
+        counts = reference.non_finite_counts[:, left], candidate.non_finite_counts[:, right]
+        return {
+            "roundoff": np.where(has_float, self._roundoffs[batch], 0),
+            "size": np.fmax(reference.sizes[left], candidate.sizes[right]),
+            "source_size": reference.source_sizes(rows["reference"]),
+            "numel": reference.numels[left],
+            "distance": summary_distance(reference, candidate, left, right),
+            "bulk_distance": summary_distance(reference, candidate, left, right, extremes=False),
+            "peak": np.fmax(reference.peaks[left], candidate.peaks[right]),
+            "is_comparable": same_size & ~(has_mask & has_float),
+            "must_differ": _count_differs(*counts).any(0) | self._is_unequal[batch],
+            "is_printed": (reference.fingerprints[left] == 0)
+            | (candidate.fingerprints[right] == 0),
+            "has_mask": has_mask,
+        }
+
+    def _of_calls(self, rows: Numbers) -> dict[str, Numbers]:
+        (reference, candidate), pairs = self._sides, self._pairs
+        pair, roles = rows["pair"], rows["role"]
+        ours, theirs = pairs.reference[pair], pairs.candidate[pair]
+        same_code = pairs.same_code[pair]
+        return {
+            **{name: rows[name] for name in ("pair", "role", "reference", "candidate")},
+            "angle_error": np.maximum(reference.angle_errors[ours], candidate.angle_errors[theirs]),
+            "predicted_error": np.where(roles == Role.OUTPUT, self._predicted[pair], 0),
+            "is_original": (roles == Role.PARAMETER) & same_code & (reference.steps[ours] == 0),
+            "may_swap": (roles == Role.INPUT) & ~same_code & pairs.is_final[pair],
+            "may_center": (roles == Role.OUTPUT) & reference.may_center[ours],
+            "is_carried": ~pairs.is_inner_op[pair] & ~np.isin(roles, (Role.PARAMETER, Role.BUFFER)),
+        }
+
+
+def _roundoffs(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+    """By row: the coarsest precision so far, which a cast back to float32 does not undo."""
+    by_pair = np.maximum(reference.roundoffs[pairs.reference], candidate.roundoffs[pairs.candidate])
+    # Code outside torch often computes in float32 whatever it is given.
+    is_torch = reference.by_site(lambda site: site.qualified_name.startswith("torch."))
+    floors = np.where(pairs.same_code & is_torch[pairs.reference], 0, SINGLE)[rows["pair"]]
+    roundoffs: Numbers = np.maximum(np.maximum.accumulate(by_pair[rows["pair"]]), floors)
+    return roundoffs
+
+
+def _bits_differ(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
+    """Whether fingerprints prove it. Each kind of device has its own hash, and -0 equals 0."""
+    fingerprints, kinds, is_plain = [], [], []
+    for side in (reference, candidate):
+        values = side.values_in(rows)
+        kind = side.by_signature(
+            lambda one: hash((one.shape, one.dtype, one.layout, one.device.partition(":")[0])), 0
+        )
+        is_exact = (side.counts("zeros") == 0) & (side.counts("nan") == 0) | ~side.is_float
+        fingerprints.append(side.fingerprints[values])
+        kinds.append(kind[values])
+        is_plain.append((is_exact & ~side.is_sharded & (side.fingerprints != 0))[values])
+    is_comparable = (kinds[0] == kinds[1]) & is_plain[0] & is_plain[1]
+    differ: Numbers = is_comparable & (fingerprints[0] != fingerprints[1])
+    return differ
+
+
+def _count_differs(ours: Numbers, theirs: Numbers) -> Numbers:
+    is_vague = (ours == SOME) | (theirs == SOME)
+    differs = np.where(is_vague, (ours > 0) != (theirs > 0), ours != theirs)
+    known: Numbers = differs & (ours != NONE) & (theirs != NONE)
+    return known
