@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -10,62 +11,25 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional_collectives
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tracemodel
+from tests.distributed.training import STYLES, own_batch, parallel, train
+
+
+def block():
+    """It has no residual, so under tensor parallelism it returns a collective still in flight."""
+    return nn.Sequential(OrderedDict(up=nn.Linear(8, 16), act=nn.GELU(), down=nn.Linear(16, 8)))
 
 
 def build():
     torch.manual_seed(0)
-    blocks = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(2))
-    return nn.Sequential(*blocks)
-
-
-def data_parallel(mesh):
-    return nn.parallel.DistributedDataParallel(build())
-
-
-def sharded(mesh):
-    model = build()
-    for part in (*model, model):
-        fully_shard(part, mesh=mesh)
-    return model
-
-
-def sharded_leaves(mesh):
-    model = build()
-    for part in (model[0][0], model[0][2], model):
-        fully_shard(part, mesh=mesh)
-    return model
-
-
-def tensor_parallel(mesh):
-    return parallelize_module(build(), mesh, {"*.0": ColwiseParallel(), "*.2": RowwiseParallel()})
-
-
-def local(tensor):
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def train(model, batch):
-    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1), []
-    for _ in range(2):
-        optimizer.zero_grad()
-        outputs.append(model(batch) * 1)
-        outputs[-1].square().sum().backward()
-        optimizer.step()
-    return [
-        *outputs,
-        *(local(one) for weight in model.parameters() for one in (weight, weight.grad)),
-    ]
+    return nn.Sequential(block(), block())
 
 
 def check_style(style, mesh, ops, tracing_ranks):
-    seed = 0 if style is tensor_parallel else dist.get_rank()
-    batch = torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))
-    expected, model = train(style(mesh), batch), style(mesh)
+    batch, model = own_batch(style), parallel(style, build(), mesh)
+    expected = train(parallel(style, build(), mesh), batch)
     if dist.get_rank() not in tracing_ranks:
         assert all(map(torch.equal, train(model, batch), expected))
         return
@@ -77,8 +41,8 @@ def check_style(style, mesh, ops, tracing_ranks):
     assert modules == [(path, type(part).__name__) for path, part in build().named_modules()] * 2
     assert {(call.model, call.rank) for call in run.find("Linear")} == {("model", dist.get_rank())}
     assert torch.equal(run["", 1].output.materialize(), expected[1])
-    assert torch.equal(run["", 1].output.grad.materialize(), 2 * expected[1])
-    for path in "0.0", "0.2", "1.2":
+    assert torch.equal(run["", 1].output.grad.materialize(), 2 * expected[1] / batch.numel())
+    for path in "0.up", "0.down", "1.down":
         assert run[path, 1].parameters["weight"].grad.norm > 0, (style, path)
 
 
@@ -117,9 +81,8 @@ def check_asynchronous(mesh, signal, functional):
             work.wait()
         tensor.mul_(10)
     (call,) = run.find("all_reduce")
-    assert (call.inputs.popitem()[1].mean, call.output.mean) == (1 + dist.get_rank(), 3), (
-        call.output
-    )
+    means = call.inputs.popitem()[1].mean, call.output.mean
+    assert means == (1 + dist.get_rank(), 3), means
     assert call.arguments["group"] == "ranks [0, 1]", call.arguments
     assert any("all_reduce(tensor" in frame.code for frame in call.stack)
 
@@ -135,7 +98,7 @@ def check_point_to_point():
 
 def check_dead_peer(mesh):
     """The failure of a collective must reach the user's code, even if the trace meets it first."""
-    model = tensor_parallel(mesh)
+    model = parallel("tp", build(), mesh)
     if dist.get_rank() == 1:
         os._exit(0)
     try:
@@ -149,7 +112,7 @@ def check_dead_peer(mesh):
 
 def main():
     mesh = init_device_mesh("cpu", (2,))
-    for style in data_parallel, sharded, sharded_leaves, tensor_parallel:
+    for style in *STYLES, "fsdp-leaves":
         for ops, tracing_ranks in (False, (0, 1)), (True, (0, 1)), (True, (1,)):
             check_style(style, mesh, ops, tracing_ranks)
     check_dtensor(mesh)

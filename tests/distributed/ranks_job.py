@@ -13,13 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import tracemodel
+from tests.distributed.training import STYLES, batch_of, local, own_batch, parallel, train
 
-STYLES = ("ddp", "fsdp", "tp")
 WHOLE = torch.arange(15.0).reshape(3, 5)
 
 
@@ -59,37 +58,6 @@ def build():
     return nn.Sequential(Block(), Block(), Block())
 
 
-def batch_of(seed):
-    return torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))
-
-
-def parallel(style, model, mesh):
-    if style == "ddp":
-        return nn.parallel.DistributedDataParallel(model)
-    if style == "tp":
-        plan = {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}
-        return parallelize_module(model, mesh, plan)
-    if style == "fsdp-root":
-        return fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    for part in (*model, model):
-        fully_shard(part, mesh=mesh)
-    return model
-
-
-def local(tensor):
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def train(model, batch):
-    optimizer, outputs = torch.optim.SGD(model.parameters(), 0.1), []
-    for _ in range(2):
-        optimizer.zero_grad()
-        outputs.append(model(batch) * 1)
-        outputs[-1].square().mean().backward()
-        optimizer.step()
-    return [*outputs, *map(local, model.parameters())]
-
-
 @torch.no_grad()
 def plant(fault, layers, batch=None, style=None):
     rank = dist.get_rank()
@@ -123,7 +91,7 @@ def faults(mesh):
         *itertools.product(STYLES, kinds, (False, True)),
         ("fsdp-root", "up", False),
     ]:
-        layers, batch = build(), batch_of(0 if style == "tp" else dist.get_rank())
+        layers, batch = build(), own_batch(style)
         model = parallel(style, layers, mesh)
         plant(fault, layers, batch, style)
         with saved(f"{style}-{fault}-{ops}", ops=ops, keep="none"):
@@ -145,7 +113,7 @@ def unrecorded_collectives():
 
 def healthy(mesh):
     for style in STYLES:
-        batch = batch_of(0 if style == "tp" else dist.get_rank())
+        batch = own_batch(style)
         expected = train(parallel(style, build(), mesh), batch)
         model = parallel(style, build(), mesh)
         with saved(style, params=True):

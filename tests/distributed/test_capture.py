@@ -1,10 +1,8 @@
-from pathlib import Path
-
 from tests.distributed.launching import torchrun
 
 
 def test_parallel_styles_dtensors_and_collectives(tmp_path):
-    job = torchrun(Path(__file__).with_name("capture_job.py"), tmp_path)
+    job = torchrun("capture_job", tmp_path)
     assert job.returncode == 0, job.stderr
     assert all(f"rank {rank} passed" in job.stdout for rank in range(2))
     assert "rank 0 heard of its dead peer" in job.stdout

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import tracemodel
-from tests.distributed.ranks_job import STYLES, WHOLE, batch_of, build, train, with_softmax
+from tests.distributed.ranks_job import WHOLE, build, with_softmax
+from tests.distributed.training import STYLES, batch_of, train
 from tracemodel import TensorUnavailable, TraceFormatError, TracemodelError
 from tracemodel.analysis.ranks import digest
 from tracemodel.formats import native
