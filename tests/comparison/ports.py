@@ -15,6 +15,11 @@ def record(model, *args, options=None, **kwargs):
     return run
 
 
+def paths(comparison):
+    assert comparison.first is not None, str(comparison)
+    return comparison.first.reference.path, comparison.first.candidate.path
+
+
 def linear_like(*sources):
     weight = torch.cat([source.weight.detach() for source in sources])
     layer = nn.Linear(weight.shape[1], len(weight), bias=sources[0].bias is not None)
@@ -109,7 +114,6 @@ class LlamaPort(nn.Module):
 
 
 def _conv_and_norm(source):
-
     return deepcopy(source.convolution), deepcopy(source.normalization)
 
 
