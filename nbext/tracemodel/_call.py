@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tracemodel._trace import Trace
-    from tracemodel.replay.program import Program
+    from tracemodel.replay.programs.program import Program
     from tracemodel.replay.recording import Recording
 
 
@@ -149,7 +149,7 @@ class Call:
 
     def program(self) -> Program:
         """This call as straight-line Python over torch operators, which runs with no arguments."""
-        from tracemodel.replay.program import program_of
+        from tracemodel.replay.programs.program import program_of
 
         return program_of(self._live(), self._id)
 
@@ -158,7 +158,7 @@ class Call:
 
         `path` is the script if it ends in `.py`, and otherwise a folder for `reproduce.py`.
         """
-        from tracemodel.replay.exporting import export
+        from tracemodel.replay.programs.exporting import export
 
         return export(self._live(), self._id, path)
 

@@ -1,4 +1,4 @@
-"""What a model did, taken with torch's own hooks and so independent of tracemodel."""
+"""What a model did, taken with torch's own hooks, and the runs that the tests share."""
 
 from collections import defaultdict
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._pytree import tree_leaves
 
+import tracemodel
 from tests import models
 
 
@@ -61,3 +62,9 @@ CASES = ["llama", "gpt2", "resnet", "lstm", "t5"]
 
 def generate(model, steps=5, **options):
     return model.generate(models.tokens(), max_new_tokens=steps, min_new_tokens=steps, **options)
+
+
+def traced(model, *args, **options):
+    with tracemodel.trace(**options) as run:
+        output = model(*args)
+    return run, output

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 import tracemodel
-from tests.replay.oracle import hooked, same, tensors
+from tests import models
+from tests.replay.oracle import generate, hooked, same, tensors, traced
 from tracemodel import ReplayError
+from tracemodel.capture import on_device
 from tracemodel.replay import preserving
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -199,3 +201,81 @@ def test_layers_keep_their_calls_and_state_when_one_is_inserted_or_wrapped():
     model.insert(0, nn.Identity())
     for path in "012":
         assert same(run[path, 1].replay(), expected[path][1])
+
+
+def test_each_submodule_has_its_own_training_flag():
+    outsider = nn.Dropout(0.5)
+    model = nn.Sequential(
+        nn.Dropout(0.5).eval(), nn.Dropout(0.5), models.Apply(lambda x: outsider(x))
+    )
+    run, output = traced(model, torch.randn(64))
+    model[0].train(), model[1].eval(), outsider.eval()
+    assert same(run[""].replay(), output)
+    assert [model[0].training, model[1].training, outsider.training] == [True, False, False]
+
+
+def test_batch_norm_statistics_are_as_they_were_unless_edited():
+    model, x = nn.BatchNorm1d(4).eval(), torch.randn(8, 4)
+    run, output = traced(model, x)
+    original = copy.deepcopy(model.state_dict())
+    model.running_var.fill_(4)
+    assert same(run[""].replay(), model(x))
+    model.load_state_dict(original)
+    run, output = traced(model, x)
+    model.train()(x + 5)
+    assert same(run[""].replay(), output)
+
+
+class Accumulator(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(size))
+        self.count, self.history = 0, []
+
+    def forward(self, x):
+        self.total += x
+        self.count += 1
+        self.history.append(x.detach())
+        self.last = x + getattr(self, "last", 0)
+        return self.total * self.count + sum(self.history) + self.last
+
+
+@pytest.mark.parametrize("size", [4, 40_000])
+def test_state_that_a_module_keeps_for_itself(size):
+    model = Accumulator(size)
+    with tracemodel.trace() as run:
+        outputs = [model(torch.randn(size)) for _ in range(3)]
+    total, last = model.total.clone(), model.last
+    assert same([call.replay() for call in run.calls], outputs)
+    assert same(model.total, total)
+    assert (model.count, len(model.history), model.last is last) == (3, 3, True)
+
+
+def test_refuses_state_that_was_too_large_to_keep():
+    run, _ = traced(Accumulator(40_000), torch.ones(()), memory="200kB")
+    with pytest.raises(ReplayError, match=r"state total cannot be restored.*larger memory"):
+        run.calls[0].replay()
+
+
+def test_refuses_state_that_outgrew_its_snapshots():
+    model = Accumulator(1)
+    with tracemodel.trace(keep="inputs") as run:
+        outputs = [model(torch.ones(1))]
+        model.history += list(torch.ones(600, 1))
+        model(torch.ones(1))
+    assert same(run.calls[0].replay(), outputs[0])
+    with pytest.raises(ReplayError, match="state history cannot be restored"):
+        run.calls[1].replay()
+
+
+def test_with_the_cpu_standing_in_for_an_accelerator(monkeypatch):
+    monkeypatch.setattr(on_device, "is_remote", lambda tensor: tensor.is_cpu)
+    model, counter = models.llama(1), Accumulator(4)
+    with hooked(model) as expected, tracemodel.trace(keep="inputs") as run:
+        outputs = [counter(torch.randn(4)) for _ in range(3)]
+        generate(model, steps=12)
+    assert same([call.replay() for call in run.calls[:3]], outputs)
+    call = run["model.layers.0", 11]
+    assert same([call.replay(), call.output.materialize()], [expected[call.path][11]] * 2)
+    cache_bytes = 2 * 17 * 16 * 4
+    assert run._log.store.memory_bytes < 2 * cache_bytes

@@ -1,1 +1,22 @@
-"""Runs a recorded call again."""
+"""Runs a recorded call again. Read it in this order.
+
+While a trace runs:
+
+- `recording` hears of each call, and `snapshots` takes the start of each outermost one.
+- `history` notes a model's `state` at each step, by `surveying` its modules and `copying` what
+  they hold. `freezing` copies objects, `tensors` and `growing` keep the tensors in them, and
+  `modes` has the settings and the random state.
+
+When a call is replayed:
+
+- `rerun` sets its step up again, by `restoring` state and `reviving` tensors, while `preserving`
+  puts all back afterwards and `audience` hides the run from other traces.
+- `visiting` runs the step as far as the call, `following` it in the log. `leftovers` finds what
+  edited layers pass on unseen.
+- `verifying` compares the result with the recording, and asks `edits` and `code_reading` why it
+  differs.
+- On these rest `substituting` (`module=`), `zooming`, `recompute` and `programs`. `from_log`
+  serves a loaded trace, with `literals`.
+
+`arguments`, `reaching` and `stamping` are tools for all of them.
+"""

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tracemodel.capture import modules
 from tracemodel.capture.flattening import Flattened
 from tracemodel.capture.invocation import Invocation
+from tracemodel.log import forms
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.forms import Form
 
@@ -36,9 +37,12 @@ class Arguments:
     def named(self) -> dict[str, Any]:
         return self.positional | self.keywords
 
-    def flattened(self) -> tuple[Flattened, Form]:
-        flat, positional = Flattened(set()), self.positional
-        return flat, flat.add_call(list(positional), list(positional.values()), self.keywords)
+    def tensors(self) -> dict[str, Tensor]:
+        return self._flattened()[0].tensors
+
+    def texts(self) -> dict[str, str]:
+        """The short reprs of what is no tensor."""
+        return forms.arguments(self._flattened()[1])
 
     def pass_to(self, function: Callable[..., Any]) -> Any:
         __tracebackhide__ = True
@@ -63,8 +67,12 @@ class Arguments:
             if self.replace(name, item):
                 continue
             if name not in declared:
-                raise unknown_name(name, [*self.named(), *self.flattened()[0].tensors, *declared])
+                raise unknown_name(name, [*self.named(), *self.tensors(), *declared])
             self.keywords[name] = item
+
+    def _flattened(self) -> tuple[Flattened, Form]:
+        flat, positional = Flattened(set()), self.positional
+        return flat, flat.add_call(list(positional), list(positional.values()), self.keywords)
 
 
 def is_within(name: str, outer: Iterable[str]) -> bool:

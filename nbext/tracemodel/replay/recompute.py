@@ -16,6 +16,7 @@ from tracemodel.log.rows import Role
 from tracemodel.replay import rerun
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.edits import edited_weights
+from tracemodel.replay.following import Follower, Stop
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.snapshots import Snapshot
 from tracemodel.replay.verifying import undoing_a_refusal
@@ -114,9 +115,9 @@ class Recomputer:
         """Returns how the run failed, if it did."""
         function = rerun.function_of(snapshot.subject, is_direct=snapshot.is_direct)
         with rerun.restored(self._recording, row, everything=True) as scene:
-            harvest = _Harvest(self._recording, row, wanted, self._found)
+            collector = _Collector(self._recording, row, wanted, self._found)
             try:
-                with harvest.attached():
+                with collector.attached():
                     scene.arguments.pass_to(function)
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
@@ -139,7 +140,7 @@ class Recomputer:
             visit(self._recording, row, take_output)
 
 
-class _Harvest(rerun.Follower):
+class _Collector(Follower):
     def __init__(
         self, recording: Recording, row: int, wanted: dict[int, int], found: dict[int, Parts]
     ) -> None:
@@ -154,7 +155,7 @@ class _Harvest(rerun.Follower):
 
     def entered(self, row: int, invocation: Invocation) -> None:
         if row in self._wanted:
-            self._take(row, Role.INPUT, Arguments.of(invocation).flattened()[0].tensors)
+            self._take(row, Role.INPUT, Arguments.of(invocation).tensors())
         if row in self._wanted and not invocation.is_operator:
             weights = modules.weights_of(invocation.subject, holders=True)
             for role in (Role.PARAMETER, Role.BUFFER):
@@ -178,7 +179,7 @@ class _Harvest(rerun.Follower):
         if not wanted:
             self._wanted.pop(row, None)
         if not self._wanted:
-            raise rerun.Stop
+            raise Stop
 
 
 def _parts_of(tensor: Tensor) -> Parts:

@@ -17,7 +17,7 @@ from tracemodel.replay.freezing import Frozen
 from tracemodel.replay.history import History
 from tracemodel.replay.reaching import MUTABLE
 from tracemodel.replay.stamping import stamp_of
-from tracemodel.replay.state import State, Uncopied, Weight, pieces_of
+from tracemodel.replay.state import State, Uncopied, Weight, stand_ins
 from tracemodel.replay.surveying import Key
 from tracemodel.replay.tensors import KeptTensor
 
@@ -135,7 +135,7 @@ def _emptied(state: State, parts: Mapping[str, nn.Module]) -> set[Key]:
     return {
         (path, name)
         for (path, name), held in state.held.items()
-        if any(isinstance(one, KeptTensor) for one in pieces_of(held))
+        if any(isinstance(one, KeptTensor) for one in stand_ins(held))
         # A norm layer without statistics is one that was told to use the batch's.
         and (path, "num_batches_tracked") not in state.held
         and path in parts

@@ -89,6 +89,6 @@ class State:
         )
 
 
-def pieces_of(held: object) -> tuple[object, ...]:
+def stand_ins(held: object) -> tuple[object, ...]:
     """What stands for the tensors in one value of `State.held`, among other things."""
     return held.parts if isinstance(held, Frozen) else (held,)

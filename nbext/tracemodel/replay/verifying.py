@@ -22,7 +22,7 @@ from tracemodel.replay.reaching import changed_since, marks_of
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.snapshots import Snapshot
 from tracemodel.replay.stamping import fingerprint_of, is_stamped_whole
-from tracemodel.replay.state import Uncopied, pieces_of
+from tracemodel.replay.state import Uncopied, stand_ins
 from tracemodel.replay.substituting import run_instead
 from tracemodel.replay.visiting import Visit, visit
 
@@ -153,9 +153,9 @@ class _Run:
 
     def _before(self, call: Visit) -> None:
         guests = [history.module for history, _ in self.snapshot.guests]
-        strangers = rerun.strangers(self.recording, self.row)
-        self.scope = [part for one in (call.subject, *guests, *strangers) for part in one.modules()]
-        inputs = call.arguments.flattened()[0].tensors
+        unwatched = rerun.unwatched_modules(self.recording, self.row)
+        self.scope = [part for one in (call.subject, *guests, *unwatched) for part in one.modules()]
+        inputs = call.arguments.tensors()
         others = rerun.differing(self.recording.log, self.row, Role.INPUT, inputs)
         self.has_other_inputs = any(isinstance(inputs.get(one), nn.Parameter) for one in others)
         self.gaps += [*call.gaps, *_known_gaps(self.snapshot, set(map(id, self.scope)))]
@@ -187,7 +187,7 @@ class _Run:
             for (path, name), held in state.held.items():
                 if _is_uncopied(held) and id(parts.get(path)) in scope:
                     found[modules.joined(path, name)] = restoring.get(parts[path], name)
-        for one in rerun.strangers(self.recording, self.row):
+        for one in rerun.unwatched_modules(self.recording, self.row):
             found |= restoring.holdings(one.named_modules(prefix=modules.type_name(one)))
         return found
 
@@ -242,12 +242,15 @@ def _known_gaps(snapshot: Snapshot, scope: set[int]) -> Iterator[str]:
 
 
 def _is_uncopied(held: object) -> bool:
-    return any(isinstance(one, Uncopied) for one in pieces_of(held))
+    return any(isinstance(one, Uncopied) for one in stand_ins(held))
 
 
 def _variables(recording: Recording, row: int, *, hooks: bool = False) -> dict[str, Variable]:
     snapshot = recording.snapshot_of(row)
-    tops = [*(history.module for history, _ in snapshot.states), *rerun.strangers(recording, row)]
+    tops = [
+        *(history.module for history, _ in snapshot.states),
+        *rerun.unwatched_modules(recording, row),
+    ]
     parts = [part for top in tops for part in top.modules()]
     passed = snapshot.arguments.parts if isinstance(snapshot.arguments, Frozen) else ()
     return code_reading.variables_of(parts, [*passed, *code_reading.hooks_of(parts * hooks)])

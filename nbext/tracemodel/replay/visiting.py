@@ -7,14 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tracemodel.analysis.wording import call_name
-from tracemodel.capture import torch_private
 from tracemodel.capture.invocation import Invocation
-from tracemodel.capture.modules import joined
 from tracemodel.log import forms
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.rows import Role
@@ -22,14 +18,14 @@ from tracemodel.replay import modes, rerun
 from tracemodel.replay.arguments import Arguments, is_within
 from tracemodel.replay.audience import private_stage
 from tracemodel.replay.edits import edited_weights
+from tracemodel.replay.following import Follower, Stop
+from tracemodel.replay.leftovers import Start, Tripwire
 from tracemodel.replay.literals import is_literal
-from tracemodel.replay.reaching import is_plain_array, marks_of, parts_of, reachable, tensors_in
+from tracemodel.replay.reaching import tensors_in
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.reviving import laid_out_like, with_grad
-from tracemodel.replay.stamping import fingerprint_of, stamp_of
 
 ResultT = TypeVar("ResultT")
-_METADATA = frozenset({"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device"})
 _CHANGED = "The weights or the code that run before it have changed since the trace"
 _ADVICE = "Undo that change, or trace again."
 
@@ -81,7 +77,7 @@ def visit(
     return approach.outcome()
 
 
-class _Approach(rerun.Follower, Generic[ResultT]):
+class _Approach(Follower, Generic[ResultT]):
     """Checks the calls before the target against the log, then acts in the target's place."""
 
     def __init__(
@@ -104,11 +100,9 @@ class _Approach(rerun.Follower, Generic[ResultT]):
         self._results: list[ResultT] = []
         self._errors: list[Exception] = []
         target = recording.module_at(self._log.calls[row].site)
-        at_start = _state_tensors({"": target, **scene.arguments.named()})
-        self._at_start = {id(one): (one, _mark(one)) for one in at_start.values()}
-        roots = {"": self._snapshot.subject, **scene.arguments.named()}
-        is_nested = row != self._snapshot.first_row
-        self._numbers = {place: pair[1:] for place, pair in _numbers_in(roots if is_nested else {})}
+        named, is_nested = scene.arguments.named(), row != self._snapshot.first_row
+        everything = {"": self._snapshot.subject, **named} if is_nested else {}
+        self._start = Start(tensors_of={"": target, **named}, numbers_of=everything)
 
     def entered(self, row: int, invocation: Invocation) -> None:
         if row != self._row:
@@ -117,7 +111,7 @@ class _Approach(rerun.Follower, Generic[ResultT]):
             self._results.append(self._act(invocation))
         except Exception as error:
             self._errors.append(error)
-        raise rerun.Stop
+        raise Stop
 
     def returned(self, row: int, invocation: Invocation, output: object) -> None:
         if not (self._strayed or invocation.is_operator):
@@ -157,13 +151,13 @@ class _Approach(rerun.Follower, Generic[ResultT]):
         call = Visit(subject, rerun.function_of(subject), arguments, self._scene, gaps)
         with private_stage(), self.checking_randomness(), ExitStack() as stack:
             if suspects:
-                stack.enter_context(_Tripwire(suspects))
+                stack.enter_context(Tripwire(suspects, f"{_CHANGED}. {_ADVICE}"))
             return self._action(call)
 
     def _other_arguments(self, arguments: Arguments) -> dict[str, str]:
         """How the reprs of objects differ from the recorded ones. A plain value must not."""
         recorded = forms.arguments(self._log.forms[self._log.calls[self._row].input_form])
-        now, others = forms.arguments(arguments.flattened()[1]), {}
+        now, others = arguments.texts(), {}
         for name in recorded.keys() | now.keys():
             then, text = recorded.get(name, "absent"), now.get(name, "absent")
             if then != text and not is_within(name, self._overridden):
@@ -181,20 +175,28 @@ class _Approach(rerun.Follower, Generic[ResultT]):
             # The repr of a cache shows entries that the call may never read.
             if not tensors_in({name: named.get(name.partition(".")[0])}):
                 raise ReplayError(f"The {difference}. {_CHANGED}. {_ADVICE}")
-        texts = forms.arguments(arguments.flattened()[1])
+        texts = arguments.texts()
         sure = [*self._overridden, *(name for name, text in texts.items() if is_literal(text))]
-        own = subject if isinstance(subject, nn.Module) else None
         return [
             f"{name} was set by code that runs before the call, whose weights or code have changed"
-            for place, (name, _, mark) in _numbers_in({"": own, **named})
-            if not is_within(name, sure) and self._numbers.get(place, (None, None))[1] != mark
+            for name in self._start.changed_numbers(_roots(subject, arguments))
+            if not is_within(name, sure)
         ]
 
+    def _suspects(self, subject: object, arguments: Arguments) -> dict[int, tuple[str, Tensor]]:
+        """What this run, which is not the recorded one, left in caches and in the module."""
+        inputs = set(map(id, arguments.tensors().values()))
+        return {
+            id(tensor): (name, tensor)
+            for name, tensor in self._start.changed_tensors(_roots(subject, arguments))
+            if id(tensor) not in inputs and not is_within(name, self._overridden)
+        }
+
     def _restore_inputs(self, arguments: Arguments) -> None:
-        log, flat = self._log, arguments.flattened()[0]
+        log, tensors = self._log, arguments.tensors()
         copies: dict[int, Tensor] = {}
-        for name in rerun.differing(log, self._row, Role.INPUT, flat.tensors):
-            live = flat.tensors.get(name)
+        for name in rerun.differing(log, self._row, Role.INPUT, tensors):
+            live = tensors.get(name)
             if isinstance(live, nn.Parameter):
                 continue
             self._strayed = True
@@ -223,61 +225,11 @@ class _Approach(rerun.Follower, Generic[ResultT]):
         edited = edited_weights(top, state) if state is not None else ()
         return any(id(weights.get(name)) not in own for name in edited)
 
-    def _suspects(self, subject: object, arguments: Arguments) -> dict[int, tuple[str, Tensor]]:
-        """What this run, which is not the recorded one, left in caches and in the module."""
-        inputs = set(map(id, arguments.flattened()[0].tensors.values()))
-        own = subject if isinstance(subject, nn.Module) else None
-        return {
-            id(tensor): (name, tensor)
-            for name, tensor in _state_tensors({"": own, **arguments.named()}).items()
-            if id(tensor) not in inputs
-            and not is_within(name, self._overridden)
-            and self._at_start.get(id(tensor), (None, None))[1] != _mark(tensor)
-        }
 
-
-class _Tripwire(TorchFunctionMode):
-    """A block may carry a cache with wrong entries from other layers, if it does not read them."""
-
-    def __init__(self, suspects: dict[int, tuple[str, Tensor]]) -> None:
-        super().__init__()
-        self._suspects = suspects
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        __tracebackhide__ = True
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        operands = () if name in _METADATA else (*args, *(kwargs or {}).values())
-        for operand in operands:
-            for item in operand if isinstance(operand, list | tuple) else (operand,):
-                if id(item) in self._suspects:
-                    state = self._suspects[id(item)][0]
-                    raise ReplayError(f"{state} cannot be restored. {_CHANGED}. {_ADVICE}")
-        return func(*args, **(kwargs or {}))
+def _roots(subject: object, arguments: Arguments) -> dict[str, object]:
+    return {"": subject if isinstance(subject, nn.Module) else None, **arguments.named()}
 
 
 def _refusing_randomness(why: str, *, but: str) -> Any:
     message = f"The call draws random numbers, and the random state cannot be restored: {why}"
     return modes.refusing_random_numbers(message, but=but)
-
-
-def _state_tensors(roots: Mapping[str, object]) -> dict[str, Tensor]:
-    tensors = tensors_in(roots).items()
-    return {name: one for name, one in tensors if not isinstance(one, nn.Parameter)}
-
-
-def _numbers_in(roots: Mapping[str, object]) -> Iterator[tuple[object, tuple[str, object, object]]]:
-    """The place of each number or array, with its name, what holds it, and a mark of its value."""
-    for name, item in reachable(roots):
-        if is_plain_array(item):
-            yield id(item), (name, item, marks_of({"": item}))
-        for key, part in parts_of(item):
-            if type(part) in (int, float) or issubclass(type(part), np.number):
-                yield (id(item), key), (joined(name, key), item, repr(part))
-
-
-def _mark(tensor: Tensor) -> object:
-    with torch_private.without_function_modes():
-        return fingerprint_of(tensor) if tensor.is_inference() else stamp_of(tensor)

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from tracemodel.capture import modules, torch_private
 from tracemodel.capture.torch_private import TorchDispatchMode
 from tracemodel.log.errors import ReplayError
-from tracemodel.replay.graphing import Builder, Graphed
+from tracemodel.replay.programs.graph import Graphed
+from tracemodel.replay.programs.graphing import Builder
 from tracemodel.replay.reaching import tensors_in
 from tracemodel.replay.visiting import Visit
 

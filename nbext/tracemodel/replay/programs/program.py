@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import linecache
-import math
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -17,27 +13,17 @@ from tracemodel.analysis.wording import call_name, tensor_type
 from tracemodel.capture import elements
 from tracemodel.capture.flattening import Flattened
 from tracemodel.log.errors import ReplayError
-from tracemodel.replay import graphing, modes
+from tracemodel.replay import modes
 from tracemodel.replay.arguments import unknown_name
 from tracemodel.replay.audience import private_stage
-from tracemodel.replay.graphing import Graphed, Output, snapshot_of
 from tracemodel.replay.preserving import preserved
+from tracemodel.replay.programs.graph import Graphed, Output, copies_of
+from tracemodel.replay.programs.source import comment, compiled, source_of
+from tracemodel.replay.programs.watching import graph_of
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.reviving import laid_out_like
 from tracemodel.replay.verifying import verified_visit, warn
 from tracemodel.replay.visiting import Visit
-from tracemodel.replay.watching import graph_of
-
-_RELEASE = re.compile(r";  (\w+ = )+None$")
-_NAMESPACE = {
-    "torch": torch,
-    "aten": torch.ops.aten,
-    "device": torch.device,
-    "inf": math.inf,
-    "nan": math.nan,
-    "as_recorded": graphing.as_recorded,
-    "fail": graphing.fail,
-}
 
 
 class Program:
@@ -50,7 +36,7 @@ class Program:
         self, title: str, graphed: Graphed, settings: modes.Modes, random: modes.RandomState
     ) -> None:
         self._fixed = graphed.mark_fixed_values()
-        self.source = _source_of(title, graphed)
+        self.source = source_of(title, graphed)
         self._graphed = graphed
         # The casts of autocast are operators of the program.
         self._modes = settings._replace(autocast=())
@@ -75,7 +61,7 @@ class Program:
 
     def _run(self, overrides: Mapping[str, Any]) -> Any:
         __tracebackhide__ = True
-        function = _compiled(self.source)
+        function = compiled(self.source)
         with private_stage(), preserved(), self._modes.applied():
             arguments = self._arguments(overrides)
             modes.set_random_state(self._random)
@@ -89,7 +75,7 @@ class Program:
             "state": graphed.state,
             "weights": {name: one for name, one in weights.items() if name in graphed.written},
         }
-        copies = snapshot_of(
+        copies = copies_of(
             {(kind, name): one for kind, group in changeable.items() for name, one in group.items()}
         )
         inputs = {name: copies["inputs", name] for name in graphed.inputs}
@@ -167,53 +153,3 @@ def _check_type(name: str, tensor: Tensor, recorded: Tensor) -> None:
             f"The program is fixed to {name} of {wanted}, and got {given}. "
             "replay() takes other shapes and types."
         )
-
-
-def _source_of(title: str, graphed: Graphed) -> str:
-    """fx writes the statements. Here they get comments, and lose what only frees memory."""
-    nodes = {node.name: node for node in graphed.graph.nodes}
-    code = graphed.graph.python_code("self")
-    header, *statements = filter(str.strip, code.src.splitlines())
-    lines = [f"# {comment(title)}", header.replace("(self, ", "(", 1)]
-    lines += [
-        f"    # {node.name}: {node.meta['note']}"
-        for node in graphed.graph.find_nodes(op="placeholder")
-        if "note" in node.meta
-    ]
-    helpers = {name: one.__name__ for name, one in code.globals.items() if _is_helper(one)}
-    place = None
-    for statement in statements:
-        name, _, expression = _RELEASE.sub("", statement).strip().partition(" = ")
-        if name not in nodes:
-            lines += ["", statement]
-            continue
-        meta = nodes[name].meta
-        if meta["place"] and meta["place"] != place:
-            lines += ["", f"    # {comment(place := meta['place'])}"]
-        callee, bracket, rest = expression.partition("(")
-        target = "" if callee in helpers else f"{name} = "
-        callee = helpers.get(callee, re.sub(r"^torch\.ops\.aten\.", "aten.", callee))
-        note = f"  # {meta['note']}" if "note" in meta else ""
-        lines.append(f"    {target}{callee}{bracket}{rest}{note}")
-    return "\n".join(lines) + "\n"
-
-
-def _is_helper(item: object) -> bool:
-    return item is graphing.as_recorded or item is graphing.fail
-
-
-def comment(text: str) -> str:
-    """The text on one line, so that nothing in a name can end the comment."""
-    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
-
-
-def _compiled(source: str) -> Any:
-    __tracebackhide__ = True
-    file = f"<tracemodel program {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    # With no modification time, `checkcache` keeps the entry for tracebacks and pdb.
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    namespace: dict[str, Any] = {"__name__": "tracemodel_program", **_NAMESPACE}
-    exec(compile(source, file, "exec", dont_inherit=True), namespace)
-    if "forward" not in namespace:
-        raise ReplayError("The program's source must define forward().")
-    return namespace["forward"]

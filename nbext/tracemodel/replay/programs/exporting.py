@@ -17,9 +17,10 @@ from tracemodel.capture import elements, torch_private
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.packing import copy_to_host, storable
 from tracemodel.log.rows import Role
-from tracemodel.replay import graphing, rerun
+from tracemodel.replay import rerun
 from tracemodel.replay.modes import as_tensor
-from tracemodel.replay.program import Program, program_of, tensors_of
+from tracemodel.replay.programs.graph import as_recorded, fail
+from tracemodel.replay.programs.program import Program, program_of, tensors_of
 from tracemodel.replay.reaching import storage_of
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.tensors import ALIGNMENT
@@ -177,7 +178,7 @@ def _layouts(groups: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, tuple[
 
 def _script_of(program: Program, groups: dict[str, dict[str, Tensor]]) -> str:
     targets = {node.target for node in program._graphed.graph.nodes}
-    helpers = [one for one in (graphing.as_recorded, graphing.fail) if one in targets]
+    helpers = [one for one in (as_recorded, fail) if one in targets]
     return _FIRST_LINE + _SCRIPT.substitute(
         version=repr(str(torch.__version__)),
         source=program.source,

@@ -1,0 +1,76 @@
+"""The graph of a call, with the tensors that it needs and the helpers that it may call."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from tracemodel.capture import torch_private
+from tracemodel.log.errors import ReplayError
+from tracemodel.replay.freezing import Frozen
+
+
+def as_recorded(value: object, recorded: object) -> None:
+    if repr(value) != repr(recorded):
+        message = f"The program follows the path for {recorded!r}, but this run has {value!r}."
+        warnings.warn(message, stacklevel=2)
+
+
+def fail(message: str) -> None:
+    raise RuntimeError(message)
+
+
+@dataclass
+class Graphed:
+    """A graph over `inputs`, `weights` and `state`. Its nodes' `meta` has `note` and `place`."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    parameters: dict[str, str] = field(default_factory=dict)
+    """The placeholder of each input. Inputs that were one tensor have one placeholder."""
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)
+    """The weights that must be copied for each run."""
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    template: Frozen | None = None
+    """The result, with the names of `outputs` in place of its tensors."""
+    error: str | None = None
+    constants: list[tuple[fx.Node, weakref.ref[Tensor]]] = field(default_factory=list)
+    """The tensors that came from no operator, input or module."""
+
+    def mark_fixed_values(self) -> list[str]:
+        """Once the run is over, a constant that is gone was made within it, by unseen means."""
+        nodes = [node for node, original in self.constants if original() is None]
+        for node in nodes:
+            node.meta["note"] += ", fixed: made outside torch's operators"
+        return [node.name for node in nodes]
+
+
+class Output(str):
+    """The name of a tensor in the result."""
+
+
+def copies_of(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Copies with the same strides and shared memory. Parameters are not copied."""
+    with (
+        torch_private.without_function_modes(),
+        torch_private.out_of_sight(),
+        torch.inference_mode(False),
+    ):
+        plain = {
+            key: one.detach() if isinstance(one, Tensor) else one
+            for key, one in tensors.items()
+            if not isinstance(one, nn.Parameter)
+        }
+        try:
+            return {**tensors, **copy.deepcopy(plain)}
+        except RuntimeError as error:
+            raise ReplayError(f"A tensor cannot be copied for the program: {error}") from error
