@@ -93,7 +93,7 @@ class Columns:
         modules: Column = calls[is_module[self.calls["site"][calls]]]
         return modules
 
-    def steps_of(self, slots: Column) -> Column:
+    def steps_of(self, slots: Column | slice) -> Column:
         steps: Column = self.calls["step"][self.slots["call"][slots]]
         return steps
 

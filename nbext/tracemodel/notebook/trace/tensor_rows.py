@@ -39,7 +39,9 @@ class TensorListing:
         self._columns = columns
         self._call = call
         self._slots = _slots(columns, call, text)
-        keys = _sort_keys(columns, sort or ("call" if call is None else "role"), self._slots)
+        # A slice spares copying columns of millions.
+        chosen = slice(None) if len(self._slots) == columns.slots.length else self._slots
+        keys = _sort_keys(columns, sort or ("call" if call is None else "role"), chosen)
         keys *= -1 if descending else 1
         np.clip(keys, -_LARGEST, _LARGEST, out=keys)
         keys[np.isnan(keys)] = np.inf
@@ -100,11 +102,11 @@ def _slots(columns: Columns, call: int | None, text: str) -> Column:
     if call is not None:
         return np.flatnonzero(owners == call)
     if not text.strip():
-        return np.arange(len(owners))
+        return np.arange(len(owners), dtype=np.int32)
     return np.flatnonzero(columns.calls_matching(text)[owners])
 
 
-def _sort_keys(columns: Columns, name: str, slots: Column) -> Column:
+def _sort_keys(columns: Columns, name: str, slots: Column | slice) -> Column:
     """A new array of floats, with NaN where the cell is empty."""
     if name in ("call", "role"):
         return columns.slots[name][slots].astype(np.float64)
