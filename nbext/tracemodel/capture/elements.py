@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,8 @@ import xxhash
 from torch import Tensor, nn
 
 from tracemodel.capture import on_device, torch_private
+from tracemodel.log.memory import fingerprint_bytes as fingerprint_bytes
+from tracemodel.log.memory import memory_of as memory_of
 from tracemodel.log.packing import Parts, copy_to_host, pieces_of, split
 from tracemodel.log.rows import Sharding, Signature
 
@@ -19,12 +20,6 @@ CHUNK = 1 << 20
 """Elements handled at a time, which bounds every temporary."""
 _MOST_REPEATED_ELEMENTS = 1 << 32
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-
-# `Tensor.numpy()` would do, but it marks the user's storage as no longer resizable.
-_view_memory: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-)(("PyMemoryView_FromMemory", ctypes.pythonapi))
-_READ_ONLY = 0x100
 
 
 class Unreadable(Exception):
@@ -51,25 +46,28 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 def is_in_host_order(tensor: Tensor) -> bool:
     """Whether an ordinary tensor's elements are its bytes in host memory, in row-major order."""
-    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        return False
-    # Sharded training frees a storage and leaves its tensors pointing at nothing.
+    return tensor.is_cpu and not tensor.is_conj() and bool(address_of(tensor) or not tensor.numel())
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where the elements of an ordinary, real tensor lie in row-major order; 0 if they do not."""
+    if not tensor.is_contiguous() or tensor.is_neg():
+        return 0
     try:
-        end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-        return tensor.untyped_storage().nbytes() >= end and (tensor.data_ptr() != 0 or end == 0)
+        end, offset = tensor.nbytes, tensor.storage_offset()
+        if offset:
+            end += offset * tensor.itemsize  # type: ignore[assignment]
+        # Sharded training frees a storage and leaves its tensors pointing at nothing.
+        return tensor.data_ptr() if tensor.untyped_storage().nbytes() >= end else 0
     except RuntimeError:
-        return False
+        return 0
 
 
-def bytes_of(tensor: Tensor) -> bytes:
-    """A copy of the bytes of a small tensor that `is_in_host_order`."""
-    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()).raw
-
-
-def memory_of(tensor: Tensor) -> memoryview:
-    """The bytes of a tensor that `is_in_host_order`. Valid only while the tensor lives."""
-    size = tensor.nbytes
-    return _view_memory(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
+def ordered_copy(tensor: Tensor) -> Tensor:
+    """Of an ordinary tensor, under `torch_private.out_of_sight`."""
+    _check_readable(tensor)
+    _check_memory(tensor)
+    return copy_to_host(tensor.detach())
 
 
 def unwrap(tensor: Tensor, *, wait: bool = True) -> Tensor:
@@ -136,11 +134,6 @@ def chunks_of(part: Tensor) -> Iterator[Tensor]:
     else:
         pieces = (copy_to_host(piece).view(-1) for piece in pieces_of(part, CHUNK))
     return (piece for piece in pieces if len(piece))
-
-
-def fingerprint_bytes(data: bytes | memoryview) -> int:
-    # 0 is taken: it means that the elements were not read.
-    return xxhash.xxh3_64_intdigest(data) or 1
 
 
 def fingerprint_content(content: Content) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import UserDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import islice
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -28,6 +29,7 @@ _SCALARS = frozenset(
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 Items = Iterable[tuple[object, object]]
+_Opened = tuple[str, Items]
 
 
 class Flattened:
@@ -59,7 +61,8 @@ class Flattened:
             return TENSOR
         if kind in _SCALARS:
             return repr(item)
-        opened = _open(item)
+        opener = _opener_of(kind)  # type: ignore[arg-type]
+        opened = None if opener is None else opener(item)
         return self._text_of(item) if opened is None else self._add_container(name, item, *opened)
 
     def _add_named(self, items: Iterable[tuple[str, Any]]) -> Entries:
@@ -114,32 +117,49 @@ def tensors_in(result: object) -> dict[str, Tensor]:
     return flat.tensors
 
 
-def _open(item: Any) -> tuple[str, Items] | None:
-    """A container's kind and items, read through the base class so that no user code runs."""
-    kind = type(item)
+@lru_cache(maxsize=512)
+def _opener_of(kind: type) -> Callable[[Any], _Opened | None] | None:
+    """What gives a container's kind and items, through the base class so that no user code runs."""
     if issubclass(kind, tuple):
         fields = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)
-        if fields and len(fields) == tuple.__len__(item):
-            return kind.__name__, zip(fields, tuple.__iter__(item), strict=True)
-        return "tuple", enumerate(tuple.__iter__(item))
+        return partial(_open_tuple, fields)
     for base in (list, deque, set, frozenset):
         if issubclass(kind, base):
-            return "list", enumerate(list(islice(base.__iter__(item), MOST_ITEMS + 1)))
+            return partial(_open_list, base)
+    if issubclass(kind, dict | UserDict) or kind is MappingProxyType:
+        return _open_dict
+    if issubclass(kind, nn.Module | type):
+        return None
+    if dataclasses.is_dataclass(kind):
+        return partial(_open_dataclass, [field.name for field in dataclasses.fields(kind)])
+    return _open_attributes if issubclass(kind, Distribution | SimpleNamespace) else None
+
+
+def _open_tuple(fields: Sequence[str] | None, item: tuple[Any, ...]) -> _Opened:
+    if fields and len(fields) == tuple.__len__(item):
+        return type(item).__name__, zip(fields, tuple.__iter__(item), strict=True)
+    return "tuple", enumerate(tuple.__iter__(item))
+
+
+def _open_list(base: Any, item: object) -> _Opened:
+    return "list", enumerate(list(islice(base.__iter__(item), MOST_ITEMS + 1)))
+
+
+def _open_dict(item: Any) -> _Opened | None:
+    kind = type(item)
     if issubclass(kind, dict):
         return "dict", list(islice(dict.items(item), MOST_ITEMS + 1))
-    if issubclass(kind, UserDict) or kind is MappingProxyType:
-        return _open(dict(item) if kind is MappingProxyType else vars(item).get("data"))
-    return None if issubclass(kind, nn.Module | type) else _open_fields(item)
+    inner = dict(item) if kind is MappingProxyType else vars(item).get("data")
+    return _open_dict(inner) if issubclass(type(inner), dict) else None
 
 
-def _open_fields(item: Any) -> tuple[str, Items] | None:
-    kind = type(item)
-    if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
-        return kind.__name__, [(name, getattr(item, name, None)) for name in names]
-    if issubclass(kind, Distribution | SimpleNamespace):
-        return kind.__name__, [pair for pair in vars(item).items() if not pair[0].startswith("_")]
-    return None
+def _open_dataclass(fields: list[str], item: object) -> _Opened:
+    return type(item).__name__, [(name, getattr(item, name, None)) for name in fields]
+
+
+def _open_attributes(item: object) -> _Opened:
+    public = [pair for pair in vars(item).items() if not pair[0].startswith("_")]
+    return type(item).__name__, public
 
 
 def _repr_or_none(item: object) -> str | None:

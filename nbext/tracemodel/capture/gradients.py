@@ -34,10 +34,13 @@ class GradientRecorder:
         self._pass: BackwardPass | None = None
 
     def entered(self, invocation: Invocation, call: OpenCall) -> None:
-        if torch_private.in_backward():
-            self._enter_recomputation(invocation, call)
+        if call.skipped:
+            if torch_private.in_backward():
+                self._enter_recomputation(invocation, call)
             return
-        if call.skipped or (call.tape is None and not _may_be_differentiated()):
+        if call.tape is None and not (
+            torch.is_grad_enabled() or torch_private.in_custom_function()
+        ):
             return
         tape = call.tape = call.tape or Tape()
         tape.mark(call.nearest)
@@ -131,7 +134,3 @@ class GradientRecorder:
             and elements.fingerprint_of(tensor)
             == log.values[log.slots[slots[name]].value].fingerprint
         ]
-
-
-def _may_be_differentiated() -> bool:
-    return torch.is_grad_enabled() or torch_private.in_custom_function()

@@ -85,8 +85,9 @@ def _run_module(
     # A mode belongs to one thread, so each call sees to it that its own thread has it.
     were_visible = operators.are_visible()
     try:
-        with torch_private.without_function_modes():
-            operators.set_visible(not modules.may_fuse(invocation.subject))
+        if not were_visible or isinstance(invocation.subject, modules.FUSABLE):
+            with torch_private.without_function_modes():
+                operators.set_visible(not modules.may_fuse(invocation.subject))
         return dispatch.observe(invocation, function, (module, *args))
     finally:
         operators.set_visible(were_visible and bool(Active.operator_observers))

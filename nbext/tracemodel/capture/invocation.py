@@ -46,33 +46,47 @@ class Seen:
 class OpenCall:
     """One recorder's account of a running call, whether or not it gave the call a row."""
 
-    member: Member | None = None
-    """The module, or an operator's module. `None` outside the traced models."""
-    outermost: bool = False
-    """No call that we saw begin, of a traced module, is running around it."""
     inside: bool = False
     """It is, or runs within, a call of a traced module."""
-    is_wrapper: bool = False
-    """It is looked through: see `modules.is_transparent`."""
-    is_inferred: bool = False
     step: int = 0
     skipped: bool = False
     """Nothing within it is recorded: its step was not chosen, or it is a recomputation."""
-    row: int = NONE
     nearest: int = NONE
     """The row of this call, or else of the nearest recorded call around it."""
     anchor: tuple[int, int] = (0, NONE)
     """The frame and the stack of that call; walking the stack can stop there."""
+    tape: Tape | None = None
+    snapshot: tuple[int, bool] | None = None
+    """For replay: the number of the snapshot that leads here, and whether any module trains."""
+    member: Member | None = None
+    """The module, or an operator's module. `None` outside the traced models."""
+    outermost: bool = False
+    """No call that we saw begin, of a traced module, is running around it."""
+    is_wrapper: bool = False
+    """It is looked through: see `modules.is_transparent`."""
+    is_inferred: bool = False
+    row: int = NONE
     inputs: list[Seen] | tuple[()] = ()
     weights: list[Seen] | tuple[()] = ()
     outputs: list[Seen] | tuple[()] = ()
     lazy: bool = False
     """Its weights did not exist yet when it began."""
-    tape: Tape | None = None
     original: Graphless | None = None
     """Under reentrant checkpointing: this call, or the one that it repeats."""
     raised: tuple[int, Failure] | None = None
     """The `id` and the account of the last exception to leave one of its children."""
+
+    def child(self) -> OpenCall:
+        """A call within this one, with the fields that it inherits."""
+        return OpenCall(
+            self.inside,
+            self.step,
+            self.skipped,
+            self.nearest,
+            self.anchor,
+            self.tape,
+            self.snapshot,
+        )
 
 
 class Listener(Protocol):

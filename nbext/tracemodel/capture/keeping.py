@@ -5,9 +5,9 @@ from __future__ import annotations
 import mmap
 import sys
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import torch
 
@@ -23,7 +23,7 @@ _COPIES_PER_FILE = 4096
 _OWN_PAGES = 128 << 10
 
 
-class Place(Enum):
+class Place(IntEnum):
     """Where a tensor was seen."""
 
     OUTERMOST_INPUT = auto()
@@ -34,6 +34,9 @@ class Place(Enum):
 class Keeper:
     """Keeps nothing: `keep="none"`."""
 
+    wanted: frozenset[Place] = frozenset()
+    """The places from which it takes offers."""
+
     def __init__(self, log: Log, budget: int) -> None:
         self._log = log
         self._store = log.store
@@ -42,9 +45,6 @@ class Keeper:
 
     def begin_step(self, model: Hashable) -> None:
         """An outermost call of `model` begins."""
-
-    def wants(self, place: Place) -> bool:
-        return False
 
     def could_hold(self, size: int) -> bool:
         return size <= self._budget
@@ -55,6 +55,11 @@ class Keeper:
 
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         """Keep the value if the policy says so. Unless `owned`, `source` is the user's memory."""
+
+    def offer_finite(self, copies: Mapping[int, bytes], place: Place) -> None:
+        """`offer` many small values without NaN or Inf."""
+        for value, copy in copies.items():
+            self.offer(value, copy, place, owned=True)
 
     def _why_missing(self) -> str:
         return (
@@ -78,6 +83,8 @@ class BudgetKeeper(Keeper):
     when memory runs out. After that the first step, the latest step, the other steps' inputs and
     the non-finite tensors share the budget: the largest of the four gives way.
     """
+
+    wanted = frozenset(Place)
 
     def __init__(self, log: Log, budget: int) -> None:
         super().__init__(log, budget)
@@ -104,9 +111,6 @@ class BudgetKeeper(Keeper):
                 was_input = self._pool_of[value] is self._pinned
                 self._assign(value, self._earlier_inputs if was_input else self._between)
 
-    def wants(self, place: Place) -> bool:
-        return True
-
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         if self.renew(value, place):
             return
@@ -118,6 +122,26 @@ class BudgetKeeper(Keeper):
                 self._assign(value, pool, size)
                 self._hold(value, pool)
                 return
+
+    def offer_finite(self, copies: Mapping[int, bytes], place: Place) -> None:
+        """While there is room for all of them, there is nothing to decide for each."""
+        new = {value: copy for value, copy in copies.items() if value not in self._pool_of}
+        sizes = {value: len(copy) + _BOOKKEEPING for value, copy in new.items()}
+        total = sum(sizes.values())
+        if place is not Place.WITHIN or self._held + total > self._budget:
+            super().offer_finite(copies, place)
+            return
+        for value in sorted(copies.keys() - new.keys()):
+            self.renew(value, place)
+        pool = self._first if self._step is None else self._latest
+        self._store.put_many(new, total - _BOOKKEEPING * len(new))
+        self._held += total
+        pool.sizes.update(sizes)
+        pool.total += total
+        self._pool_of.update(dict.fromkeys(new, pool))
+        if self._step is not None:
+            self._holder.update(dict.fromkeys(new, self._step))
+            self._step += new
 
     def _pools_for(self, value: int, place: Place) -> tuple[_Pool, ...]:
         if place is Place.OUTERMOST_INPUT:
@@ -197,8 +221,7 @@ class BudgetKeeper(Keeper):
 class InputKeeper(BudgetKeeper):
     """`keep="inputs"`."""
 
-    def wants(self, place: Place) -> bool:
-        return place is Place.OUTERMOST_INPUT
+    wanted = frozenset({Place.OUTERMOST_INPUT})
 
     def _why_missing(self) -> str:
         return (
@@ -214,16 +237,13 @@ class SpillingKeeper(Keeper):
         super().__init__(log, budget)
         self._in_memory: OrderedDict[int, int] = OrderedDict()
         self._held = 0
-        self._stopped = False
-
-    def wants(self, place: Place) -> bool:
-        return not self._stopped
+        self.wanted = frozenset(Place)
 
     def could_hold(self, size: int) -> bool:
         return True
 
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
-        if value in self._store or self._stopped:
+        if value in self._store or not self.wanted:
             return
         size = size_of(source) + _BOOKKEEPING
         try:
@@ -253,7 +273,7 @@ class SpillingKeeper(Keeper):
             self._held -= self._in_memory.pop(value)
 
     def _stop(self, error: Exception) -> None:
-        self._stopped = True
+        self.wanted = frozenset()
         advice = "Free some disk space, point TMPDIR at a larger disk, or raise memory."
         self._log.notify(f"Keeping tensors stopped, as the disk took no more ({error}). {advice}")
         self._store.why_missing = f"It was not kept, as the disk took no more. {advice}"

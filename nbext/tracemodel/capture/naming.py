@@ -13,12 +13,16 @@ from tracemodel.capture import modules, torch_private
 from tracemodel.capture.surroundings import Variables, frames_from, self_of
 from tracemodel.log.rows import NONE, Site
 
+_UNNAMED = modules.ParameterNames([])
+
 
 @dataclass(eq=False, slots=True)
 class Model:
     name: str
     reference: weakref.ref[nn.Module]
     sites: list[Site] = field(default_factory=list)
+    members: dict[int, Member] = field(default_factory=dict)
+    """By the `id` of the module, which may have been freed since."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,21 +36,21 @@ class Member:
 
     model: Model
     path: str
+    reference: weakref.ref[nn.Module]
     tally: Tally
     """Shared by all the models that the module is a part of."""
     site: int = NONE
     selected: bool = False
     has_holders: bool = False
-    parameter_names: modules.ParameterNames | None = None
-    operators: dict[object, tuple[int, Tally]] = field(default_factory=dict)
-    """The site and the count of each operator that its own code ran."""
+    is_fusable: bool = False
+    parameter_names: modules.ParameterNames = _UNNAMED
 
 
 @dataclass(eq=False, slots=True)
 class _Known:
+    """A module that was met outside of the model that was running."""
+
     reference: weakref.ref[nn.Module]
-    tally: Tally = field(default_factory=Tally)
-    memberships: dict[Model, Member] = field(default_factory=dict)
     as_model: Model | None = None
     as_outermost: Member | None = None
     searched: bool = False
@@ -57,6 +61,7 @@ class Naming:
     def __init__(self, named: Sequence[nn.Module], variables: Variables) -> None:
         self._variables = variables
         self._known: dict[int, _Known] = {}
+        self._first_memberships: dict[int, Member] = {}
         self._models: list[Model] = []
         self._passing: dict[tuple[object, ...], Member] = {}
         self._bound_at_start = {
@@ -66,13 +71,13 @@ class Naming:
 
     def find(self, module: nn.Module, parent: Member | None, caller: FrameType) -> Member | None:
         """The module's place, given the running module. `None` if it is not to be traced."""
-        known = self._knowledge(module)
-        if parent is not None and (member := known.memberships.get(parent.model)):
+        if parent is not None and (member := _member_in(parent.model.members, module)):
             return member
         if modules.is_transparent(module):
             return None
+        known = self._knowledge(module)
         if self._named:
-            return self._within_named(known)
+            return self._within_named(module, known)
         if parent is not None:
             return self._unregistered(module, known, parent, caller)
         if known.as_outermost is None:
@@ -87,6 +92,8 @@ class Naming:
             if name is not None and name != model.name:
                 for site in model.sites:
                     site.model = name
+            # A model and its members refer to each other, and would wait for a full collection.
+            model.members.clear()
 
     def _knowledge(self, module: nn.Module) -> _Known:
         known = self._known.get(id(module))
@@ -94,13 +101,13 @@ class Naming:
             known = self._known[id(module)] = _Known(weakref.ref(module))
         return known
 
-    def _within_named(self, known: _Known) -> Member | None:
-        if not (known.memberships or known.searched):
+    def _within_named(self, module: nn.Module, known: _Known) -> Member | None:
+        if not (known.searched or _member_in(self._first_memberships, module)):
             known.searched = True
             for model in self._named:
                 self._register(model)
-        own = known.memberships.get(known.as_model) if known.as_model else None
-        return own or next(iter(known.memberships.values()), None)
+        own = _member_in(known.as_model.members, module) if known.as_model else None
+        return own or _member_in(self._first_memberships, module)
 
     def _outermost(self, module: nn.Module, known: _Known, caller: FrameType) -> Member:
         """`generate()` calls T5's encoder with no module running, yet it is the model's."""
@@ -142,19 +149,19 @@ class Naming:
         if known.as_outermost is not None:
             return known.as_outermost
         self._register(parent.model)
-        if member := known.memberships.get(parent.model):
+        if member := _member_in(parent.model.members, module):
             return member
         if not _is_stateless(module):
             known.as_outermost = self._outermost(module, known, caller)
             return known.as_outermost
         path = modules.joined(parent.path, f"<{modules.type_name(module)}>")
-        return self._passing.setdefault(place, Member(parent.model, path, Tally()))
+        return self._passing.setdefault(place, Member(parent.model, path, known.reference, Tally()))
 
     def _membership(self, owner: nn.Module, module: nn.Module) -> Member:
-        model, known = self._model_of(owner), self._knowledge(module)
-        if model not in known.memberships:
+        model = self._model_of(owner)
+        if _member_in(model.members, module) is None:
             self._register(model)
-        return known.memberships[model]
+        return model.members[id(module)]
 
     def _model_of(self, root: nn.Module) -> Model:
         known = self._knowledge(root)
@@ -168,9 +175,12 @@ class Naming:
     def _register(self, model: Model) -> None:
         root = model.reference()
         for path, module in () if root is None else modules.named_modules(root):
-            known = self._knowledge(module)
-            if model not in known.memberships:
-                known.memberships[model] = Member(model, path, known.tally)
+            first = _member_in(self._first_memberships, module)
+            if first is None:
+                first = Member(model, path, weakref.ref(module), Tally())
+                model.members[id(module)] = self._first_memberships[id(module)] = first
+            elif _member_in(model.members, module) is None:
+                model.members[id(module)] = Member(model, path, first.reference, first.tally)
 
     def _variable_roots(self) -> list[nn.Module]:
         return [modules.unwrapped(module) for _, module in self._variables.modules().values()]
@@ -182,6 +192,11 @@ class Naming:
             id(modules.unwrapped(module)): name for name, module in reversed(variables.values())
         }
         return lent | {identity: name for identity, (name, _) in variables.items()}
+
+
+def _member_in(members: dict[int, Member], module: nn.Module) -> Member | None:
+    member = members.get(id(module))
+    return member if member is not None and member.reference() is module else None
 
 
 def _running_owner(module: nn.Module, caller: FrameType) -> nn.Module | None:

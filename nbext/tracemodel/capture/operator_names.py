@@ -87,18 +87,20 @@ class Operator:
 _operators: dict[object, Operator | None] = {}
 
 
-def operator_for(function: Callable[..., Any], caller: FrameType) -> Operator | None:
+def operator_for(function: Callable[..., Any]) -> Operator | None:
     """`None` for what is no computation, such as `.shape` and `.dim()`."""
     try:
-        operator = _operators[function]
+        return _operators[function]
     except KeyError:
-        operator = _operators[function] = _describe(function)
+        with torch_private.without_function_modes():
+            return _operators.setdefault(function, _describe(function))
     except TypeError:
         return None
-    if operator is not None and operator.as_syntax is not None:
-        is_syntax = caller.f_code.co_code[caller.f_lasti] in _SYNTAX_OPCODES
-        return operator.as_syntax if is_syntax else operator
-    return operator
+
+
+def is_syntax(caller: FrameType) -> bool:
+    """Whether the frame is at something like `a * b`, rather than at a call."""
+    return caller.f_code.co_code[caller.f_lasti] in _SYNTAX_OPCODES
 
 
 def _describe(function: Callable[..., Any]) -> Operator | None:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracemodel.capture import dispatch, torch_private
 from tracemodel.capture.invocation import Invocation
-from tracemodel.capture.operator_names import operator_for
+from tracemodel.capture.operator_names import is_syntax, operator_for
 from tracemodel.capture.threads import this_thread
 
 
@@ -27,9 +27,11 @@ class _OperatorMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or not dispatch.Active.operator_observers:
             return func(*args, **kwargs)
-        operator = operator_for(func, sys._getframe(1)) if dispatch.is_observed() else None
-        if operator is None:
+        operator = operator_for(func)
+        if operator is None or not dispatch.is_observed():
             return func(*args, **kwargs)
+        if operator.as_syntax is not None and is_syntax(sys._getframe(1)):
+            operator = operator.as_syntax
         invocation = Invocation(operator, args, kwargs, this_thread.running, is_operator=True)
         return dispatch.observe(invocation, func, args)
 
@@ -38,7 +40,7 @@ _MODE = _OperatorMode()
 
 
 def are_visible() -> bool:
-    return any(mode is _MODE for mode in torch_private.function_modes())
+    return id(_MODE) in map(id, torch_private.function_modes())
 
 
 def set_visible(visible: bool) -> None:

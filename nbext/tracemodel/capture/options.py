@@ -43,8 +43,6 @@ class Options:
 
     def matches(self, *names: str) -> bool:
         """Whether the globs let through a module that goes by these names."""
-        if not (self.include or self.exclude):
-            return True
 
         def any_match(globs: tuple[str, ...]) -> bool:
             return any(fnmatchcase(name, glob) for glob in globs for name in names)

@@ -23,6 +23,7 @@ from tracemodel.capture.naming import Member, Model, Naming
 from tracemodel.capture.options import Options
 from tracemodel.capture.selection import Selection
 from tracemodel.capture.surroundings import Variables
+from tracemodel.capture.threads import stage
 from tracemodel.capture.writer import CallWriter
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, BadWeight, CallFlag, Failure
@@ -38,6 +39,7 @@ class Recorder:
         """Asked whenever NaN or Inf was seen. What it returns is raised in the user's code."""
         self._log = log
         self._options = options
+        self._stage = stage.current
         self._guard = Guard(log)
         self._naming = Naming(models, variables)
         self._selection = Selection(log, options)
@@ -60,6 +62,8 @@ class Recorder:
         self._note_process()
 
     def enter(self, invocation: Invocation, caller: FrameType) -> None:
+        if stage.current is not self._stage:
+            return
         self._guard.run(self._enter, invocation, caller)
         if self.on_non_finite is not None:
             self._stop_if_non_finite(invocation)
@@ -77,7 +81,7 @@ class Recorder:
         self, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Iterator[Callable[[Any], None]]:
         """Around one run of autograd's engine. Yields the function to give its result to."""
-        if self._gradients is None:
+        if self._gradients is None or stage.current is not self._stage:
             yield lambda gradients: None
             return
         faults = len(self._log.backward_faults)
@@ -117,10 +121,11 @@ class Recorder:
         if self._writer.transfers.pending:
             self._take_arrivals((invocation.args, invocation.kwargs))
         around = self._around(invocation)
-        if around is self._outside and not torch_private.in_backward():
+        in_backward = torch_private.in_backward()
+        if around is self._outside and not in_backward:
             around = self._infer_forwards(caller)
-        call = invocation.calls[self] = _within(around)
-        if torch_private.in_backward():
+        call = invocation.calls[self] = around.child()
+        if in_backward:
             # Activation checkpointing runs modules again: that is neither a step nor a failure.
             call.skipped = True
         elif invocation.is_operator:
@@ -145,7 +150,7 @@ class Recorder:
             ordinal = member.tally.calls
             member.tally.calls += 1
             if member.selected and self._has_room(call):
-                self._writer.begin(invocation, call, member.site, ordinal, caller)
+                self._writer.begin_module(invocation, call, member, ordinal, caller)
 
     def _place(
         self, module: nn.Module, call: OpenCall, around: OpenCall, caller: FrameType
@@ -184,7 +189,7 @@ class Recorder:
         if wanted and self._has_room(call):
             site, tally = self._selection.operator_site(invocation.subject, member)
             tally.calls += 1
-            self._writer.begin(invocation, call, site, tally.calls - 1, caller)
+            self._writer.begin_operator(invocation, call, site, tally.calls - 1, caller)
 
     def _infer_forwards(self, caller: FrameType) -> OpenCall:
         """Open a call for each `forward` that was called directly and that we did not see begin."""
@@ -200,7 +205,7 @@ class Recorder:
         return around
 
     def _open_inferred(self, module: nn.Module, frame: FrameType, around: OpenCall) -> OpenCall:
-        call, caller = _within(around), frame.f_back or frame
+        call, caller = around.child(), frame.f_back or frame
         self._enter_module(Invocation(module, (), {}, None), call, around, caller)
         call.outermost, call.anchor, call.weights = False, (0, NONE), ()
         call.is_inferred = True
@@ -226,7 +231,8 @@ class Recorder:
         if self._writer.transfers.pending and not invocation.is_operator:
             self._take_arrivals(output)
         if call.row != NONE:
-            self._writer.end(invocation, call, output)
+            end = self._writer.end_operator if invocation.is_operator else self._writer.end_module
+            end(invocation, call, output)
         self._close(invocation, call, output)
 
     def _fail(self, invocation: Invocation, error: BaseException) -> None:
@@ -304,13 +310,6 @@ class Recorder:
         self._check_weights(invocation.calls.get(self, self._outside))
         self._reported = self._values.non_finite_seen
         return self.on_non_finite()
-
-
-def _within(around: OpenCall) -> OpenCall:
-    call = OpenCall()
-    call.inside, call.step, call.skipped = around.inside, around.step, around.skipped
-    call.nearest, call.anchor, call.tape = around.nearest, around.anchor, around.tape
-    return call
 
 
 def _inherited(call: OpenCall, error: BaseException, *, skip: int) -> Failure | None:

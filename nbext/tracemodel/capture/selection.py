@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from tracemodel.capture import modules
+from tracemodel.capture import modules, sites
 from tracemodel.capture.naming import Member, Tally
 from tracemodel.capture.operator_names import Operator
 from tracemodel.capture.options import Options
@@ -17,25 +17,27 @@ class Selection:
     def __init__(self, log: Log, options: Options) -> None:
         self._log = log
         self._options = options
-        self._loose_operators: dict[object, tuple[int, Tally]] = {}
+        self._kinds = sites.Kinds()
+        self._operators: dict[tuple[Member | None, Operator], tuple[int, Tally]] = {}
+        self._takes_all = not (options.include or options.exclude or options.filter is not None)
 
     def prepare(self, member: Member, module: nn.Module) -> None:
         """Fill in what is the same for every call of the module."""
-        site = modules.site_of(module, member.model.name, member.path)
-        names = site.path, modules.joined(site.model, site.path), site.type
-        member.selected = self._options.matches(*names) and self._passes_filter(module)
-        member.has_holders = modules.has_uncalled_holders(module)
-        member.parameter_names = modules.forward_parameters(module)
+        kind = self._kinds.of(module)
+        site = sites.site_of(module, kind, member.model.name, member.path)
+        member.selected = self._takes_all or (self._matches(site) and self._passes_filter(module))
+        member.has_holders = site.has_submodules and bool(modules.holders_in(module))
+        member.parameter_names, member.is_fusable = kind.parameter_names, kind.is_fusable
         member.site = self._add(site, member)
 
     def operator_site(self, operator: Operator, member: Member | None) -> tuple[int, Tally]:
-        """`member` is the module whose own code runs the operator."""
-        sites = self._loose_operators if member is None else member.operators
-        if operator not in sites:
+        """Its site and its count. `member` is the module whose own code runs the operator."""
+        known = self._operators.get((member, operator))
+        if known is None:
             model, path = ("", "") if member is None else (member.model.name, member.path)
             site = Site("op", model, path, operator.type, operator.qualified_name)
-            sites[operator] = self._add(site, member), Tally()
-        return sites[operator]
+            known = self._operators[member, operator] = self._add(site, member), Tally()
+        return known
 
     def takes_step(self, step: int) -> bool:
         return self._options.steps is None or step in self._options.steps
@@ -45,6 +47,9 @@ class Selection:
             member.model.sites.append(site)
         self._log.sites.append(site)
         return len(self._log.sites) - 1
+
+    def _matches(self, site: Site) -> bool:
+        return self._options.matches(site.path, modules.joined(site.model, site.path), site.type)
 
     def _passes_filter(self, module: nn.Module) -> bool:
         if self._options.filter is None:

@@ -41,10 +41,6 @@ class _Treatment(Enum):
     """IPython's own frames, and everything outside them."""
 
 
-# Looking up an enum's member is slow, and these are needed for every frame of every call.
-_SHOW, _HIDE_WITH_CALLER, _END = _Treatment.SHOW, _Treatment.HIDE_WITH_CALLER, _Treatment.END
-
-
 def is_hidden(file: str) -> bool:
     """Whether frames of this file only pass a call on."""
     return file.startswith(_HIDDEN) or bool(_SHELL.search(file))
@@ -55,45 +51,53 @@ class StackRecorder:
         self._log = log
         # Hashing a code object is slow, so they go by `id`, and are held to keep that unique.
         self._codes: dict[int, tuple[_Treatment, CodeType]] = {}
-        self._stacks: dict[tuple[int, int, int], int] = {}
+        self._stacks: dict[tuple[int, ...], int] = {}
         self._rows: dict[tuple[int, int], int] = {}
         self._lines: dict[tuple[str, int, str], int] = {}
         self._files: dict[str, tuple[str, int | None]] = {}
 
     def record(self, frame: FrameType | None, anchor: tuple[int, int]) -> int:
         """The stack from `frame` outward. `anchor` is the `id` and stack of a frame further out."""
-        anchor_frame, stack = anchor
-        codes, shown = self._codes, []
-        while frame is not None and id(frame) != anchor_frame:
-            code = frame.f_code
-            treatment = (codes.get(id(code)) or self._learn(code))[0]
-            if treatment is _SHOW:
-                shown.append((frame, code))
-            elif treatment is _HIDE_WITH_CALLER:
-                frame = frame.f_back or frame
-            elif treatment is _END:
-                break
-            frame = frame.f_back
-        if frame is None or id(frame) != anchor_frame:
-            stack = NONE
-        for frame, code in reversed(shown):
-            key = stack, id(code), frame.f_lasti
-            known = self._stacks.get(key)
-            if known is None:
-                known = self._stacks[key] = self._extend(stack, code, frame.f_lineno)
-            stack = known
-        return stack
+        # Most calls come from where an earlier one did, so the frames are only listed here.
+        (anchor_frame, stack), outer = anchor, frame
+        places: tuple[int, ...] = (stack,)
+        while outer is not None and id(outer) != anchor_frame:
+            places += id(outer.f_code), outer.f_lasti
+            outer = outer.f_back
+        known = self._stacks.get(places)
+        if known is None:
+            known = self._stacks[places] = self._record_new(frame, *anchor)
+        return known
 
     def record_traceback(self, entries: list[TracebackType], stack: int) -> int:
         """`stack` extended by the frames of a traceback, which come outermost first."""
-        treatments = [self._learn(entry.tb_frame.f_code)[0] for entry in entries]
+        treatments = [self._treatment_of(entry.tb_frame.f_code) for entry in entries]
         for entry, own, callee in zip_longest(entries, treatments, treatments[1:]):
             if own is _Treatment.SHOW and callee is not _Treatment.HIDE_WITH_CALLER:
                 stack = self._extend(stack, entry.tb_frame.f_code, entry.tb_lineno)
         return stack
 
-    def _learn(self, code: CodeType) -> tuple[_Treatment, CodeType]:
-        return self._codes.setdefault(id(code), (self._classify(code), code))
+    def _record_new(self, frame: FrameType | None, anchor_frame: int, stack: int) -> int:
+        shown = []
+        while frame is not None and id(frame) != anchor_frame:
+            treatment = self._treatment_of(frame.f_code)
+            if treatment is _Treatment.SHOW:
+                shown.append(frame)
+            elif treatment is _Treatment.HIDE_WITH_CALLER:
+                frame = frame.f_back or frame
+            elif treatment is _Treatment.END:
+                break
+            frame = frame.f_back
+        if frame is None or id(frame) != anchor_frame:
+            stack = NONE
+        for frame in reversed(shown):
+            stack = self._extend(stack, frame.f_code, frame.f_lineno)
+        return stack
+
+    def _treatment_of(self, code: CodeType) -> _Treatment:
+        if id(code) not in self._codes:
+            self._codes[id(code)] = self._classify(code), code
+        return self._codes[id(code)][0]
 
     def _classify(self, code: CodeType) -> _Treatment:
         file = code.co_filename

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracemodel.capture.elements import Content, chunks_of, memory_of
+from tracemodel.capture.elements import Content, chunks_of
+from tracemodel.log.memory import memory_of
 from tracemodel.log.packing import copy_to_host, join
 from tracemodel.log.rows import Summary
 
@@ -56,24 +57,31 @@ def summarize(content: Content) -> Summary:
     return summary
 
 
-def summarize_small(buffers: Sequence[bytes], dtype: torch.dtype) -> list[Summary]:
-    """Summaries of many real tensors of one size at once, which spreads the cost of each call."""
+def summarize_small(buffers: Collection[bytes], dtype: torch.dtype) -> dict[str, NDArray[Any]]:
+    """The summaries of many real tensors of one size, as a column for each field of `Summary`."""
     flat = torch.frombuffer(bytearray().join(buffers), dtype=dtype)
-    rows = flat.to(torch.float64).numpy().reshape(len(buffers), -1)
-    size = rows.shape[1]
+    rows = (flat if dtype == torch.float32 else flat.double()).numpy().reshape(len(buffers), -1)
     with np.errstate(all="ignore"):
-        least, greatest, mean = rows.min(1), rows.max(1), rows.sum(1) / size
-        zeros = (rows == 0).sum(1)
-        centred = rows - mean[:, None]
-        squares = np.einsum("ij,ij->i", centred, centred)
-        std, norm = np.sqrt(squares / (size - 1)), np.sqrt(squares + size * mean * mean)
-        magnitude = np.maximum(-least, greatest)
-        usual = (magnitude > 1e-100) & (magnitude < 1e100) & (least < greatest)
-    table = zip(*(one.tolist() for one in (mean, std, least, greatest, norm, zeros)), strict=True)
-    return [
-        Summary._make((*cells, 0, 0, 0)) if is_usual else _summary([_careful_moments(rows[row])])
-        for row, (cells, is_usual) in enumerate(zip(table, usual.tolist(), strict=True))
-    ]
+        columns = _columns_if_finite(rows)
+        magnitude = np.maximum(-columns["min"], columns["max"])
+        is_usual = (magnitude < 1e100) & ((magnitude > 1e-100) | (magnitude == 0))
+    for row in np.flatnonzero(~is_usual):
+        summary = _summary([_careful_moments(rows[row].astype(np.float64))])
+        for column, cell in zip(columns.values(), summary, strict=True):
+            column[row] = cell
+    return columns
+
+
+def _columns_if_finite(rows: NDArray[Any]) -> dict[str, NDArray[Any]]:
+    size, centred = rows.shape[1], rows.astype(np.float64)
+    least, greatest = rows.min(1).astype(np.float64), rows.max(1).astype(np.float64)
+    # The mean of a constant is that constant, whatever the sum rounds to.
+    mean = np.where(least == greatest, least, centred.sum(1) / size)
+    centred -= mean[:, None]
+    squares = np.einsum("ij,ij->i", centred, centred)
+    std, norm = np.sqrt(squares / (size - 1)), np.sqrt(squares + size * mean * mean)
+    counts = (rows == 0).sum(1, np.int32), *np.zeros((3, len(rows)), np.int32)
+    return dict(zip(Summary._fields, (mean, std, least, greatest, norm, *counts), strict=True))
 
 
 def summarize_measured(size: int, counts: list[int], statistics: list[float]) -> Summary:
@@ -111,16 +119,17 @@ def _moments(chunk: Tensor) -> _Moments:
 
 
 def _quick(chunk: Tensor, least: float, greatest: float) -> _Moments | None:
-    size, mean, centred = len(chunk), 0.0, chunk
-    # If the mean dwarfs the spread, as with logits, a second look measures from near the mean.
+    # If the mean dwarfs the spread, as with logits, it takes measuring from near the mean.
+    size, mean = chunk.numel(), 0.0 if least <= 0 <= greatest else (least + greatest) / 2
     for _ in range(2):
+        mean = float(np.float32(mean))
+        centred = chunk - mean if mean else chunk
         rest, mean_square = float(centred.sum()) / size, _sum_of_squares(centred) / size
         variance = mean_square - rest * rest
         if variance >= mean_square * _LEAST_VARIANCE and mean_square > _SMALLEST**2:
             zeros = _count_zeros(chunk) if least <= 0 <= greatest else 0
             return _Moments(size, mean + rest, math.sqrt(variance), least, greatest, zeros)
-        mean = float(np.float32(mean + rest))
-        centred = chunk - mean
+        mean += rest
     return None
 
 
@@ -131,7 +140,7 @@ def _count_zeros(chunk: Tensor) -> int:
 
 
 def _sum_of_squares(chunk: Tensor) -> float:
-    rest = len(chunk) % _ROW
+    rest = chunk.numel() % _ROW
     rows = (chunk[:-rest] if rest else chunk).view(-1, _ROW)
     norms = torch.linalg.vector_norm(rows, dim=1)
     total = float(torch.linalg.vector_norm(norms, dtype=torch.float64)) ** 2

@@ -19,7 +19,13 @@ class _Thread(threading.local):
     unobserved = False
 
 
+class _Stage(threading.local):
+    current: object = None
+    """An observer sees only the calls on the stage where it was made. `None` is the user's own."""
+
+
 this_thread = _Thread()
+stage = _Stage()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._tensor_str import printoptions as printoptions
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from tracemodel.capture.guard import UsersError
@@ -34,6 +35,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+_graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 
 _WRAPPERS = {
@@ -93,7 +95,7 @@ a context manager written in Python can be interrupted halfway, and then is neve
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return _graph_task() != -1
 
 
 def in_custom_function() -> bool:
@@ -236,7 +238,7 @@ def is_compiled_entry(code: CodeType) -> bool:
 
 def function_modes() -> list[Any]:
     """This thread's function modes, outermost first."""
-    return [_C._get_function_stack_at(level) for level in range(_C._len_torch_function_stack())]
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
 def set_function_modes(modes: list[Any]) -> None:

@@ -4,37 +4,28 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from tracemodel.capture import elements, on_device, torch_private
+from tracemodel.capture import elements, torch_private
+from tracemodel.capture.in_transit import InTransit
 from tracemodel.capture.keeping import Keeper, Place
-from tracemodel.capture.summaries import summarize, summarize_measured, summarize_small
+from tracemodel.capture.signatures import Dense, Signatures
+from tracemodel.capture.summaries import summarize, summarize_small
 from tracemodel.log.log import Log
-from tracemodel.log.packing import Parts, copy_to_host
-from tracemodel.log.rows import NONE, Signature, Summary
+from tracemodel.log.memory import fingerprint_bytes, memory_at
+from tracemodel.log.packing import Parts, copy_to_host, dtype_named
+from tracemodel.log.rows import NONE, Summary
 
-_SMALL = 4096
-"""Up to this many elements, a tensor is copied as bytes and summarized later with others."""
 _MOST_WAITING = 512
 _LARGEST_STAGED = 32 << 20
 """Up to this many bytes, one contiguous host copy serves the hash, the summary and the keeper."""
 _REMEMBERED = 1 << 16
-_MOST_IN_TRANSIT = 64 << 20
-"""Bytes on their way from an accelerator before we wait for them."""
 _UNKNOWN = Summary()
 
-
-class _Measuring(NamedTuple):
-    """A tensor whose results are still on its accelerator."""
-
-    value: int
-    signature: int
-    results: tuple[Tensor, Tensor, Tensor]
-    copy: Tensor | None
-    place: Place | None
+_Key = tuple[int, int]
+"""A signature and a fingerprint."""
 
 
 class ValueRecorder:
@@ -46,30 +37,33 @@ class ValueRecorder:
 
     def __init__(self, log: Log, keeper: Keeper) -> None:
         self.non_finite_seen = 0
-        """Counts the sightings of NaN or Inf, up to the last `flush`."""
+        """Grows whenever NaN or Inf was seen again, as of the last `flush`."""
         self.nan_seen = 0
-        """The same without those of `-inf` alone, which is usually a mask."""
+        """The same without `-inf` alone, which is usually a mask."""
         self._log = log
         self._keeper = keeper
-        self._signatures: dict[tuple[object, ...], int] = {}
-        self._recent: dict[tuple[int, int], int] = {}
+        self._signatures = Signatures(log)
+        self._in_transit = InTransit()
+        self._recent: dict[_Key, int] = {}
+        self._originals: dict[tuple[object, ...], int] = {}
         self._unread: dict[tuple[int, str], int] = {}
         self._non_finite: dict[int, bool] = {}
-        self._unsummarized: list[tuple[int, int, int, bytes, torch.dtype]] = []
-        self._measuring: list[_Measuring] = []
-        self._in_transit = 0
-        self._sightings: list[tuple[int, bytes, Place | None]] = []
+        """Whether each such value holds more than `-inf`."""
+        self._unsummarized: dict[int, dict[int, bytes]] = defaultdict(dict)
+        """Small tensors, by signature and value."""
+        self._sighted: dict[Place | None, dict[int, bytes]] = defaultdict(dict)
+        """The small tensors that were seen since the last `flush`, by place and value."""
 
     def read(self, tensor: Tensor, place: Place | None) -> int:
         """The value of the tensor as it is now. Without a `place` it is not kept."""
+        if place not in self._keeper.wanted:
+            place = None
         try:
-            if place is not None and not self._keeper.wants(place):
-                place = None
-            is_simple = elements.is_ordinary(tensor) and elements.is_in_host_order(tensor)
-            if is_simple and not on_device.is_remote(tensor):
-                return self._read_simple(tensor, place)
+            dense = self._signatures.dense(tensor)
+            if dense and dense.is_common and (address := elements.address_of(tensor)):
+                return self._read_common(tensor, address, dense, place)
             with torch_private.out_of_sight():
-                return self._read_any(tensor, place)
+                return self._read_any(tensor, dense, place)
         except elements.Unreadable as reason:
             return self.describe(tensor, str(reason))
         except Exception as error:
@@ -77,7 +71,7 @@ class ValueRecorder:
 
     def describe(self, tensor: Tensor, why_unread: str) -> int:
         """A value with only the tensor's shape, dtype and device."""
-        key = self._signature(tensor), why_unread
+        key = self._signatures.of(tensor), why_unread
         value = self._unread.get(key)
         if value is None:
             note = self._log.names.add(why_unread)
@@ -86,44 +80,45 @@ class ValueRecorder:
 
     def flush(self) -> None:
         """Finish the tensors that are waiting: small ones, and those on accelerators."""
-        if self._measuring:
-            self._fetch_measured()
+        if self._in_transit.sent:
+            self._take_arrivals()
         if self._unsummarized:
             self._summarize_waiting()
-        sightings, self._sightings = self._sightings, []
-        for value, data, place in sightings:
-            self._count(value)
-            if place is not None:
-                self._keeper.offer(value, data, place, owned=True)
+        if self._sighted:
+            sighted, self._sighted = self._sighted, defaultdict(dict)
+            for place, copies in sighted.items():
+                self._offer_sighted(place, copies)
 
-    def _read_simple(self, tensor: Tensor, place: Place | None) -> int:
-        """The usual case, in which a tensor that was seen before costs no call of an operator."""
-        if 0 < tensor.numel() <= _SMALL and tensor.dtype in on_device.MEASURED_DTYPES:
-            return self._read_small(tensor, place)
-        signature = self._ordinary_signature(tensor)
-        key = signature, elements.fingerprint_bytes(elements.memory_of(tensor))
-        value = self._recent.get(key)
-        if value is not None and (place is None or self._keeper.renew(value, place)):
-            self._count(value)
-            return value
-        with torch_private.out_of_sight():
-            content = elements.Content(self._log.signatures[signature], {"data": tensor.detach()})
-            return self._add(key, content, place, owned=False)
-
-    def _read_small(self, tensor: Tensor, place: Place | None) -> int:
-        data = elements.bytes_of(tensor)
-        key = self._ordinary_signature(tensor), elements.fingerprint_bytes(data)
+    def _read_common(self, tensor: Tensor, address: int, dense: Dense, place: Place | None) -> int:
+        """The usual case, in which a tensor that is small or known costs no call of an operator."""
+        memory = memory_at(address, dense.size)
+        if not dense.is_small:
+            return self._read_large(tensor, (dense.signature, fingerprint_bytes(memory)), place)
+        data = memory.tobytes()
+        key = dense.signature, fingerprint_bytes(data)
         value = self._recent.get(key)
         if value is None:
-            value = self._log.values.append(*key, NONE, *_UNKNOWN)
-            self._unsummarized.append((value, *key, data, tensor.dtype))
-            self._remember(key, value)
-        self._sightings.append((value, data, place))
-        if len(self._sightings) >= _MOST_WAITING:
+            value = self._append(key, _UNKNOWN)
+            self._unsummarized[dense.signature][value] = data
+        sighted = self._sighted[place]
+        sighted.setdefault(value, data)
+        if len(sighted) >= _MOST_WAITING:
             self.flush()
         return value
 
-    def _read_any(self, tensor: Tensor, place: Place | None) -> int:
+    def _read_large(self, tensor: Tensor, key: _Key, place: Place | None) -> int:
+        value = self._recent.get(key)
+        if value is not None and (place is None or self._renew(value, place)):
+            self._count(value)
+            return value
+        with torch_private.out_of_sight():
+            content = elements.Content(self._log.signatures[key[0]], {"data": tensor.detach()})
+            return self._add(key, content, place, owned=False)
+
+    def _read_any(self, tensor: Tensor, dense: Dense | None, place: Place | None) -> int:
+        if dense and dense.is_common and dense.size <= _LARGEST_STAGED:
+            copy = elements.ordered_copy(tensor)
+            return self._read_common(copy, copy.data_ptr(), dense, place)
         content = elements.content_of(elements.unwrap(tensor))
         sharded = content.signature._replace(sharding=elements.sharding_of(tensor))
         signature = self._log.signatures.add(sharded)
@@ -132,75 +127,88 @@ class ValueRecorder:
         content, owned = _staged(content)
         return self._add((signature, elements.fingerprint_content(content)), content, place, owned)
 
-    def _add(
-        self, key: tuple[int, int], content: elements.Content, place: Place | None, owned: bool
-    ) -> int:
-        value = self._recent.get(key)
-        if value is None:
-            summary = summarize(content)
-            value = self._log.values.append(*key, NONE, *summary)
-            self._note_non_finite(value, summary)
-            self._remember(key, value)
-        self._count(value)
-        if place is not None:
-            self._keep(value, content.parts, place, owned)
-        return value
-
     def _read_on_device(self, tensor: Tensor, signature: int, place: Place | None) -> int:
-        results = (on_device.fingerprint(tensor), *on_device.measure(tensor))
-        is_wanted = place is not None and self._keeper.could_hold(tensor.nbytes)
-        copy = on_device.start_copy(tensor) if is_wanted else None
         value = self._log.values.append(signature, 0, NONE, *_UNKNOWN)
-        self._measuring.append(_Measuring(value, signature, results, copy, place))
-        self._in_transit += tensor.nbytes * is_wanted
-        if self._in_transit > _MOST_IN_TRANSIT or len(self._measuring) >= _MOST_WAITING:
+        fits = self._keeper.could_hold(tensor.nbytes)
+        self._in_transit.send(value, tensor, place if fits else None)
+        if self._in_transit.is_full:
             self.flush()
         return value
 
-    def _fetch_measured(self) -> None:
-        batch, self._measuring, self._in_transit = self._measuring, [], 0
-        with torch_private.out_of_sight():
-            fetched = iter(on_device.fetch([result for one in batch for result in one.results]))
-            for one, ([fingerprint], counts, statistics) in zip(
-                batch, zip(fetched, fetched, fetched, strict=True), strict=True
-            ):
-                size = self._log.signatures[one.signature].numel or 0
-                summary = summarize_measured(size, counts, statistics)
-                self._finish_measured(one, on_device.as_unsigned(fingerprint), summary)
-
-    def _finish_measured(self, measured: _Measuring, fingerprint: int, summary: Summary) -> None:
-        value, signature, _, copy, place = measured
-        self._log.values.replace(value, signature, fingerprint, NONE, *summary)
-        self._note_non_finite(value, summary)
+    def _add(self, key: _Key, content: elements.Content, place: Place | None, owned: bool) -> int:
+        value = self._recent.get(key)
+        if value is None:
+            original = self._originals.get(self._elements_key(key))
+            summary = summarize(content) if original is None else self._log.summary_of(original)
+            value = self._append(key, summary)
+            self._note_non_finite(value, summary)
         self._count(value)
-        first = self._recent.get((signature, fingerprint))
-        if first is None:
-            self._remember((signature, fingerprint), value)
-        else:
-            self._log.store.share(value, first)
-        if copy is not None and place is not None:
-            # Pinned memory is scarce, so the keeper makes its own copy.
-            self._keep(value if first is None else first, {"data": copy}, place, owned=False)
+        self._keep(value, key, content.parts, place, owned)
+        return value
 
-    def _keep(self, value: int, parts: Parts, place: Place, owned: bool) -> None:
+    def _append(self, key: _Key, summary: Summary) -> int:
+        if len(self._recent) >= _REMEMBERED:
+            self._recent.clear()
+        value = self._recent[key] = self._log.values.append(*key, NONE, *summary)
+        return value
+
+    def _elements_key(self, key: _Key) -> tuple[object, ...]:
+        """Equal for a tensor and its reshaped views, which can share a summary and a copy."""
+        signature = self._log.signatures[key[0]]
+        if signature.layout != "strided" or not signature.numel:
+            return key
+        return signature.dtype, signature.numel, key[1]
+
+    def _renew(self, value: int, place: Place) -> bool:
+        return self._keeper.renew(self._log.store.original_of(value), place)
+
+    def _keep(self, value: int, key: _Key, parts: Parts, place: Place | None, owned: bool) -> None:
+        if len(self._originals) >= _REMEMBERED:
+            self._originals.clear()
+        store = self._log.store
+        original = store.original_of(value)
+        if original not in store:
+            original = self._originals.setdefault(self._elements_key(key), original)
+        if place is None:
+            return
+        if original != value:
+            store.share(value, original)
         try:
-            self._keeper.offer(value, parts, place, owned=owned)
+            self._keeper.offer(original, parts, place, owned=owned)
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
 
-    def _summarize_waiting(self) -> None:
-        batches = defaultdict(list)
-        for waiting in self._unsummarized:
-            batches[len(waiting[3]), waiting[4]].append(waiting)
+    def _take_arrivals(self) -> None:
         with torch_private.out_of_sight():
-            for (_, dtype), batch in batches.items():
-                summaries = summarize_small([waiting[3] for waiting in batch], dtype)
-                for (value, signature, fingerprint, _, _), one in zip(
-                    batch, summaries, strict=True
-                ):
-                    self._log.values.replace(value, signature, fingerprint, NONE, *one)
-                    self._note_non_finite(value, one)
-        self._unsummarized = []
+            for value, fingerprint, summary, copy, place in self._in_transit.arrivals():
+                key = self._log.values[value].signature, fingerprint
+                self._log.values.replace(value, *key, NONE, *summary)
+                self._note_non_finite(value, summary)
+                self._count(value)
+                # Pinned memory is scarce, so the keeper makes its own copy.
+                self._keep(value, key, copy, place, owned=False)
+
+    def _summarize_waiting(self) -> None:
+        batches: dict[tuple[str, int | None], dict[int, bytes]] = defaultdict(dict)
+        for number, waiting in self._unsummarized.items():
+            signature = self._log.signatures[number]
+            batches[signature.dtype, signature.numel].update(waiting)
+        for (dtype, _), batch in batches.items():
+            with torch_private.out_of_sight():
+                columns = summarize_small(batch.values(), dtype_named(dtype))
+            values = np.fromiter(batch, np.intp, len(batch))
+            self._log.values.update(values, columns)
+            for value in values[columns["nan"] + columns["inf"] > 0].tolist():
+                self._note_non_finite(value, self._log.summary_of(value))
+        self._unsummarized.clear()
+
+    def _offer_sighted(self, place: Place | None, copies: dict[int, bytes]) -> None:
+        for value in sorted(copies.keys() & self._non_finite.keys()):
+            self._count(value)
+            if place is not None:
+                self._keeper.offer(value, copies.pop(value), place, owned=True)
+        if place is not None:
+            self._keeper.offer_finite(copies, place)
 
     def _note_non_finite(self, value: int, summary: Summary) -> None:
         if summary.nan > 0 or summary.inf > 0:
@@ -210,30 +218,6 @@ class ValueRecorder:
         if value in self._non_finite:
             self.non_finite_seen += 1
             self.nan_seen += self._non_finite[value]
-
-    def _remember(self, key: tuple[int, int], value: int) -> None:
-        if len(self._recent) >= _REMEMBERED:
-            self._recent.clear()
-        self._recent[key] = value
-
-    def _signature(self, tensor: Tensor) -> int:
-        if elements.is_ordinary(tensor):
-            return self._ordinary_signature(tensor)
-        try:
-            with torch_private.out_of_sight():
-                signature = elements.signature_of(elements.unwrap(tensor, wait=False))
-                signature = signature._replace(sharding=elements.sharding_of(tensor))
-        except Exception:
-            signature = Signature(None, "", "", None)
-        return self._log.signatures.add(signature)
-
-    def _ordinary_signature(self, tensor: Tensor) -> int:
-        key = tensor.shape, tensor.dtype, tensor.device
-        signature = self._signatures.get(key)
-        if signature is None:
-            signature = self._log.signatures.add(elements.signature_of(tensor))
-            self._signatures[key] = signature
-        return signature
 
 
 def _staged(content: elements.Content) -> tuple[elements.Content, bool]:

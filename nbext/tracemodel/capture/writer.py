@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,14 @@ from tracemodel.capture import collectives, evidence, modules, torch_private
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS, Flattened
 from tracemodel.capture.invocation import Invocation, OpenCall, Seen
 from tracemodel.capture.keeping import Place, keeper_for
+from tracemodel.capture.modules import ParameterNames
+from tracemodel.capture.naming import Member
 from tracemodel.capture.operator_names import Operator
 from tracemodel.capture.options import Options
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.errors import NonFiniteError
-from tracemodel.log.forms import TENSOR
+from tracemodel.log.forms import TENSOR, Form
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Failure, Role
 
@@ -24,13 +27,16 @@ _NOT_READ = "The values of weights are not recorded by default. Trace again with
 _UNINITIALIZED = "It was uninitialized memory, whose content means nothing."
 _MADE_IN_CALL = "This buffer was made, and may have been changed, during the call."
 _IN_FLIGHT = "It is the result of an asynchronous collective that was not seen to complete."
-# Arithmetic on enums is slow, and this is done for every call.
+# Enums are slow to look up and to do arithmetic on, and these are needed for every call.
+_INPUT, _OUTPUT, _WITHIN = Role.INPUT, Role.OUTPUT, Place.WITHIN
 _TRAINING, _STATEFUL = int(CallFlag.TRAINING), int(CallFlag.STATEFUL)
 _GRAD_ENABLED = int(CallFlag.GRAD_ENABLED)
 _AUTOCAST_FLAGS = {
     torch.float16: int(CallFlag.AUTOCAST_FLOAT16),
     torch.bfloat16: int(CallFlag.AUTOCAST_BFLOAT16),
 }
+
+_Tensors = dict[str, Tensor]
 
 
 class CallWriter:
@@ -43,58 +49,64 @@ class CallWriter:
         self._log = log
         self._options = options
         self._lone_tensor = log.forms.add(TENSOR)
+        self._lone_inputs: dict[ParameterNames, tuple[str, int]] = {}
         self._wordy_types: set[type] = set()
 
-    def begin(
-        self, invocation: Invocation, call: OpenCall, site: int, ordinal: int, caller: FrameType
+    def begin_module(
+        self,
+        invocation: Invocation,
+        call: OpenCall,
+        member: Member,
+        ordinal: int,
+        caller: FrameType,
     ) -> None:
         """Add the call's row, inputs and weights."""
-        flat, subject = Flattened(self._wordy_types), invocation.subject
-        named = subject if invocation.is_operator else call.member
-        args, kwargs = invocation.args, invocation.kwargs
-        if invocation.is_operator and subject.communicates:
-            args, kwargs = collectives.arguments_with_group(invocation)
-        names = named.parameter_names.covering(len(args))  # type: ignore[union-attr]
-        form = self._log.forms.add(flat.add_call(names, args, kwargs))
-        flags = _STATEFUL * flat.stateful | _mode_flags(subject)
-        stack = self.stacks.record(caller, call.anchor)
-        call.row = call.nearest = self.last_row = self._log.calls.append(
-            site, call.nearest, ordinal, call.step, flags, stack, form, NONE
-        )
-        call.anchor = invocation.frame, stack
-        is_outermost = call.outermost and not invocation.is_operator
-        place = Place.OUTERMOST_INPUT if is_outermost else Place.WITHIN
-        call.inputs = self._add_all(invocation, call, Role.INPUT, flat, place)
-        if not invocation.is_operator:
-            self._add_weights(subject, call)
+        module, names = invocation.subject, member.parameter_names
+        form, flags, tensors = self._arguments(names, invocation.args, invocation.kwargs)
+        if getattr(module, "training", False):
+            flags |= _TRAINING
+        self._add_row(invocation, call, member.site, ordinal, flags, form, caller)
+        place = Place.OUTERMOST_INPUT if call.outermost else _WITHIN
+        call.inputs = self._add_all(call.row, _INPUT, tensors, place)
+        if weights := modules.weights_of(module, holders=member.has_holders):
+            self._add_weights(weights, call)
 
-    def end(self, invocation: Invocation, call: OpenCall, output: object) -> None:
+    def begin_operator(
+        self, invocation: Invocation, call: OpenCall, site: int, ordinal: int, caller: FrameType
+    ) -> None:
+        """Add the call's row and inputs."""
+        operator, args, kwargs = invocation.subject, invocation.args, invocation.kwargs
+        if operator.communicates:
+            args, kwargs = collectives.arguments_with_group(invocation)
+        form, flags, tensors = self._arguments(operator.parameter_names, args, kwargs)
+        self._add_row(invocation, call, site, ordinal, flags, form, caller)
+        call.inputs = self._add_operands(call.row, _INPUT, tensors, None)
+
+    def end_module(self, invocation: Invocation, call: OpenCall, output: object) -> None:
         """Add the call's outputs."""
-        subject = invocation.subject
-        if invocation.is_operator:
-            result = subject.written(invocation.args, invocation.kwargs, output)
-            why_unread = _UNINITIALIZED if subject.is_uninitialized else None
-        else:
-            result, why_unread = output, None
-            self._finish_module(invocation, call)
-        is_outermost = call.outermost and not invocation.is_operator
-        place = Place.OUTERMOST_OUTPUT if is_outermost else Place.WITHIN
-        if type(result) is Tensor and not (invocation.is_operator and subject.communicates):
-            self._log.calls.set(call.row, "output_form", self._lone_tensor)
-            call.outputs = [self._add(call.row, Role.OUTPUT, "output", result, place, why_unread)]
-            return
-        flat = Flattened(self._wordy_types)
-        form = self._log.forms.add(flat.add("output", result))
-        self._log.calls.set(call.row, "output_form", form)
-        if not (invocation.is_operator and self._defer(subject, call.row, flat, output)):
-            call.outputs = self._add_all(invocation, call, Role.OUTPUT, flat, place, why_unread)
+        module, member = invocation.subject, call.member
+        if member is not None and call.lazy:
+            self._add_weights(modules.weights_of(module, holders=member.has_holders), call)
+        if member is not None and member.is_fusable and self._was_fused(invocation):
+            self.add_flag(call.row, CallFlag.OPAQUE)
+        place = Place.OUTERMOST_OUTPUT if call.outermost else _WITHIN
+        call.outputs = self._add_all(call.row, _OUTPUT, self._result(call.row, output), place)
+
+    def end_operator(self, invocation: Invocation, call: OpenCall, output: object) -> None:
+        """Add the call's outputs, unless they have yet to arrive."""
+        operator = invocation.subject
+        result = operator.written(invocation.args, invocation.kwargs, output)
+        tensors = self._result(call.row, result)
+        if not (operator.communicates and self._defer(operator, call.row, tensors, output)):
+            why_unread = _UNINITIALIZED if operator.is_uninitialized else None
+            call.outputs = self._add_operands(call.row, _OUTPUT, tensors, why_unread)
 
     def add_arrivals(self, arrivals: list[tuple[collectives.Transfer, bool]]) -> None:
         """Add the outputs of asynchronous collectives, with their values if they are complete."""
         for transfer, is_complete in arrivals:
             why_unread = None if is_complete else _IN_FLIGHT
             for name, tensor in transfer.tensors.items():
-                self._add(transfer.row, Role.OUTPUT, name, tensor, Place.WITHIN, why_unread)
+                self._add(transfer.row, _OUTPUT, name, tensor, why_unread)
 
     def add_flag(self, row: int, flag: CallFlag) -> None:
         self._log.calls.set(row, "flags", self._log.calls[row].flags | flag)
@@ -112,47 +124,90 @@ class CallWriter:
             interrupt=interrupt,
         )
 
-    def _defer(self, operator: Operator, row: int, flat: Flattened, output: object) -> bool:
-        work = output if operator.is_collective and hasattr(output, "is_completed") else None
-        if work is None and not operator.is_functional_collective:
-            return False
-        self.transfers.pending.append(collectives.Transfer(row, flat.tensors, work))
-        return True
+    def _arguments(
+        self, names: ParameterNames, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[int, int, _Tensors]:
+        """Their form, the flags that they earn, and their tensors."""
+        is_lone = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        if is_lone and (lone := self._lone_inputs.get(names)):
+            return lone[1], 0, {lone[0]: args[0]}
+        flat = Flattened(self._wordy_types)
+        form = self._form_of(flat, flat.add_call(names.covering(len(args)), args, kwargs))
+        if is_lone:
+            self._lone_inputs[names] = next(iter(flat.tensors)), form
+        return form, _STATEFUL if flat.stateful else 0, flat.tensors
 
-    def _finish_module(self, invocation: Invocation, call: OpenCall) -> None:
-        module = invocation.subject
-        if call.lazy:
-            self._add_weights(module, call)
-        if invocation.has_children or not modules.may_fuse(module):
-            return
-        if self._options.ops or not isinstance(module, nn.MultiheadAttention):
-            self.add_flag(call.row, CallFlag.OPAQUE)
+    def _result(self, row: int, result: object) -> _Tensors:
+        """Note the result's form, and give its tensors."""
+        if type(result) is Tensor:
+            form, tensors = self._lone_tensor, {"output": result}
+        else:
+            flat = Flattened(self._wordy_types)
+            form, tensors = self._form_of(flat, flat.add("output", result)), flat.tensors
+        self._log.calls.set(row, "output_form", form)
+        return tensors
 
-    def _add_all(
-        self,
-        invocation: Invocation,
-        call: OpenCall,
-        role: Role,
-        flat: Flattened,
-        place: Place,
-        why_unread: str | None = None,
-    ) -> list[Seen]:
+    def _form_of(self, flat: Flattened, form: Form) -> int:
         if flat.cut_short:
             self._log.notify(
                 f"An argument or result has over {MOST_ITEMS:,} items or {DEEPEST} levels. "
                 "The tensors past that were not recorded."
             )
-        # Reading every weight for every operator would cost more than the model itself.
-        skips_weights = invocation.is_operator and not self._options.params
-        seen = []
-        for name, tensor in flat.tensors.items():
-            reason = _NOT_READ if skips_weights and isinstance(tensor, nn.Parameter) else why_unread
-            seen.append(self._add(call.row, role, name, tensor, place, reason))
+        return self._log.forms.add(form)
+
+    def _add_row(
+        self,
+        invocation: Invocation,
+        call: OpenCall,
+        site: int,
+        ordinal: int,
+        flags: int,
+        form: int,
+        caller: FrameType,
+    ) -> None:
+        if torch.is_grad_enabled():
+            flags |= _GRAD_ENABLED
+        if torch_private.is_any_autocast_enabled():
+            flags |= _autocast_flags()
+        stack = self.stacks.record(caller, call.anchor)
+        call.row = call.nearest = self.last_row = self._log.calls.append(
+            site, call.nearest, ordinal, call.step, flags, stack, form, NONE
+        )
+        call.anchor = invocation.frame, stack
+
+    def _defer(self, operator: Operator, row: int, tensors: _Tensors, output: object) -> bool:
+        work = output if operator.is_collective and hasattr(output, "is_completed") else None
+        if work is None and not operator.is_functional_collective:
+            return False
+        self.transfers.pending.append(collectives.Transfer(row, tensors, work))
+        return True
+
+    def _was_fused(self, invocation: Invocation) -> bool:
+        module = invocation.subject
+        if invocation.has_children or not modules.may_fuse(module):
+            return False
+        return self._options.ops or not isinstance(module, nn.MultiheadAttention)
+
+    def _add_all(self, row: int, role: Role, tensors: _Tensors, place: Place) -> list[Seen]:
+        log, seen = self._log, []
+        for name, tensor in tensors.items():
+            value = self.values.read(tensor, place)
+            slot = log.slots.append(row, role, log.names.add(name), value, NONE)
+            seen.append(Seen(slot, name, tensor))
         return seen
 
-    def _add_weights(self, module: nn.Module, call: OpenCall) -> None:
-        holders = call.member is not None and call.member.has_holders
-        weights = modules.weights_of(module, holders=holders)
+    def _add_operands(
+        self, row: int, role: Role, tensors: _Tensors, why_unread: str | None
+    ) -> list[Seen]:
+        seen = []
+        for name, tensor in tensors.items():
+            # Reading every weight for every operator would cost more than the model itself.
+            is_weight = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+            reason = _NOT_READ if is_weight and not self._options.params else why_unread
+            seen.append(self._add(row, role, name, tensor, reason))
+        return seen
+
+    def _add_weights(self, weights: list[tuple[Role, str, Tensor]], call: OpenCall) -> None:
         for _, _, tensor in () if call.lazy else weights:
             if type(tensor) is not nn.Parameter and nn.parameter.is_lazy(tensor):
                 call.lazy = True
@@ -162,23 +217,19 @@ class CallWriter:
             why_unread = None if self._options.params else _NOT_READ
             if call.lazy and role is Role.BUFFER:
                 why_unread = why_unread or _MADE_IN_CALL
-            seen.append(self._add(call.row, role, name, tensor, Place.WITHIN, why_unread))
+            seen.append(self._add(call.row, role, name, tensor, why_unread))
 
-    def _add(
-        self, row: int, role: Role, name: str, tensor: Tensor, place: Place, why_unread: str | None
-    ) -> Seen:
+    def _add(self, row: int, role: Role, name: str, tensor: Tensor, why_unread: str | None) -> Seen:
         if why_unread is None:
-            value = self.values.read(tensor, place)
+            value = self.values.read(tensor, _WITHIN)
         else:
             value = self.values.describe(tensor, why_unread)
         slot = self._log.slots.append(row, role, self._log.names.add(name), value, NONE)
         return Seen(slot, name, tensor)
 
 
-def _mode_flags(subject: object) -> int:
-    flags = _TRAINING * bool(getattr(subject, "training", False))
-    flags |= _GRAD_ENABLED * torch.is_grad_enabled()
-    if torch_private.is_any_autocast_enabled():
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")):
-            flags |= _AUTOCAST_FLAGS.get(torch.get_autocast_dtype(device), 0)
+def _autocast_flags() -> int:
+    flags = 0
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu")):
+        flags |= _AUTOCAST_FLAGS.get(torch.get_autocast_dtype(device), 0)
     return flags

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._tensor_str import printoptions
 
 from tracemodel.capture import elements, torch_private
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS
@@ -105,7 +104,7 @@ def _printing() -> Iterator[None]:
     with (
         torch_private.without_function_modes(),
         torch_private.out_of_sight(),
-        printoptions(sci_mode=True, linewidth=120),
+        torch_private.printoptions(sci_mode=True, linewidth=120),
     ):
         yield
 

@@ -23,6 +23,7 @@ from tracemodel.log.rows import (
     Site,
     SlotRow,
     StackRow,
+    Summary,
     ValueRow,
 )
 from tracemodel.log.source import Frame
@@ -68,6 +69,9 @@ class Log:
 
     def signature_of(self, value: int) -> Signature:
         return self.signatures[self.values[value].signature]
+
+    def summary_of(self, value: int) -> Summary:
+        return Summary._make(self.values[value][-len(Summary._fields) :])
 
     def children_of(self, call: int) -> NDArray[np.int32]:
         """In order of entry. The children of `NONE` are the roots."""

@@ -38,31 +38,38 @@ class TensorStore:
         self._signature_of = signature_of
         self._in_memory: dict[int, Copy] = {}
         self._in_files: dict[int, Reader] = {}
-        self._twins: dict[int, int] = {}
+        self._originals: dict[int, int] = {}
         self._folder: Path | None = None
         self._remove_folder: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
 
     def __contains__(self, value: int) -> bool:
-        value = self._twins.get(value, value)
+        value = self.original_of(value)
         return value in self._in_memory or value in self._in_files
 
     def kept(self) -> list[int]:
         """The numbers of all values that have a copy."""
         with self._lock:
-            return [*self._in_memory, *self._in_files, *filter(self.__contains__, self._twins)]
+            return [*self._in_memory, *self._in_files, *filter(self.__contains__, self._originals)]
 
-    def share(self, value: int, twin: int) -> None:
-        """Let `value` use the copy of `twin`, whose content turned out to be the same."""
+    def share(self, value: int, original: int) -> None:
+        """Let `value` use the copy of `original`, which has the same elements in any shape."""
         with self._lock:
-            self._twins[value] = twin
+            self._originals[value] = original
+
+    def original_of(self, value: int) -> int:
+        """The value under which the copy is, or would be, kept."""
+        return self._originals.get(value, value)
 
     def put(self, value: int, copy: Copy) -> None:
         """Take ownership of `copy`."""
+        self.put_many({value: copy}, size_of(copy))
+
+    def put_many(self, copies: Mapping[int, Copy], size: int) -> None:
         with self._lock:
             if not self.closed:
-                self._in_memory[value] = copy
-                self.memory_bytes += size_of(copy)
+                self._in_memory.update(copies)
+                self.memory_bytes += size
 
     def drop(self, value: int) -> None:
         with self._lock:
@@ -75,14 +82,19 @@ class TensorStore:
             self.file_bytes += size
 
     def parts(self, value: int) -> Parts:
-        value = self._twins.get(value, value)
-        with self._lock:
-            copy, reader = self._in_memory.get(value), self._in_files.get(value)
-        if copy is not None:
-            return {name: part.clone() for name, part in self._as_parts(value, copy).items()}
-        if reader is not None:
-            return reader(value)
-        raise TensorUnavailable(self.why_missing)
+        original = self.original_of(value)
+        parts = self._own_parts(original)
+        shape, kept_shape = (self._signature_of(one).shape or () for one in (value, original))
+        if shape != kept_shape:
+            # A part that was made `storable` has one axis more.
+            lengths = [length or 0 for length in shape]
+            parts["data"] = parts["data"].view([*lengths, *parts["data"].shape[len(kept_shape) :]])
+        return parts
+
+    def raw_bytes(self, value: int) -> bytes | mmap.mmap | None:
+        """The copy itself, if it is in memory as the bytes of a dense tensor. Only to be read."""
+        copy = self._in_memory.get(self.original_of(value))
+        return None if isinstance(copy, dict) else copy
 
     def spill(self, copies: Mapping[int, Copy]) -> None:
         """Write `copies` to a private temporary file. If that raises, nothing has changed."""
@@ -110,6 +122,15 @@ class TensorStore:
             self._in_files.clear()
             self.memory_bytes = self.file_bytes = 0
             self._remove_folder()
+
+    def _own_parts(self, value: int) -> Parts:
+        with self._lock:
+            copy, reader = self._in_memory.get(value), self._in_files.get(value)
+        if copy is not None:
+            return {name: part.clone() for name, part in self._as_parts(value, copy).items()}
+        if reader is not None:
+            return reader(value)
+        raise TensorUnavailable(self.why_missing)
 
     def _as_parts(self, value: int, copy: Copy) -> Parts:
         if isinstance(copy, dict):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -62,6 +62,12 @@ class Table(Generic[RowT]):
         layout, offset = self._cells[column]
         layout.pack_into(self._data, row * self._size + offset, cell)
 
+    def update(self, rows: NDArray[np.intp], columns: Mapping[str, NDArray[Any]]) -> None:
+        """Fill in some columns of many rows."""
+        with self._lock:
+            for name, cells in columns.items():
+                np.frombuffer(self._data, self.dtype)[name][rows] = cells
+
     def column(self, name: str) -> NDArray[Any]:
         """A copy of one column."""
         with self._lock:
@@ -76,13 +82,29 @@ class Table(Generic[RowT]):
             self._data += rows.tobytes()
 
 
+class _Numbers(dict[ItemT, int]):
+    """Appends to `items` what it is asked for and does not have."""
+
+    def __init__(self, items: list[ItemT]) -> None:
+        super().__init__((item, number) for number, item in enumerate(items))
+        self._items = items
+        self._lock = threading.RLock()
+
+    def __missing__(self, item: ItemT) -> int:
+        with self._lock:
+            if item not in self:
+                self._items.append(item)
+                self[item] = len(self._items) - 1
+            return self[item]
+
+
 class Interned(Generic[ItemT]):
     """A list without repeats, so that tables can refer to an item by its number."""
 
     def __init__(self, items: Iterable[ItemT] = ()) -> None:
         self._items: list[ItemT] = list(items)
-        self._numbers = {item: number for number, item in enumerate(self._items)}
-        self._lock = threading.RLock()
+        self.add: Callable[[ItemT], int] = _Numbers(self._items).__getitem__
+        """The item's number, after adding it if it is new. A known one runs no Python code."""
 
     def __len__(self) -> int:
         return len(self._items)
@@ -92,14 +114,3 @@ class Interned(Generic[ItemT]):
 
     def __getitem__(self, number: int) -> ItemT:
         return self._items[number]
-
-    def add(self, item: ItemT) -> int:
-        """The item's number, after adding it if it is new."""
-        number = self._numbers.get(item)
-        if number is not None:
-            return number
-        with self._lock:
-            if item not in self._numbers:
-                self._items.append(item)
-                self._numbers[item] = len(self._items) - 1
-            return self._numbers[item]

@@ -5,27 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from tracemodel.capture import operators, torch_private
-from tracemodel.capture.invocation import Invocation
 from tracemodel.capture.options import Options
 from tracemodel.capture.recorder import Recorder
 from tracemodel.capture.surroundings import Variables
+from tracemodel.capture.threads import stage as stage
 from tracemodel.capture.threads import this_thread
 from tracemodel.capture.torch_private import with_function_modes
 from tracemodel.replay.recording import Recording, SnapshotListener
 
-
-class _Stage(threading.local):
-    current: object = None
-    """An observer sees only the calls on the stage where it was made. `None` is the user's own."""
-
-
-stage = _Stage()
 _one_at_a_time = threading.RLock()
 
 
@@ -48,7 +40,7 @@ def ignore_backward() -> AbstractContextManager[Callable[[Any], None]]:
 
 
 class StagedRecorder(Recorder):
-    """A recorder that takes snapshots, and is blind to any replay that it was not made in."""
+    """A recorder that takes snapshots."""
 
     def __init__(
         self,
@@ -58,7 +50,6 @@ class StagedRecorder(Recorder):
         variables: Variables,
     ) -> None:
         super().__init__(recording.log, options, models, variables)
-        self._stage = stage.current
         self._snapshots = SnapshotListener(recording, self._values)
         self.listeners.append(self._snapshots)
 
@@ -68,11 +59,3 @@ class StagedRecorder(Recorder):
                 self._guard.run(self._snapshots.finish)
         finally:
             super().finish(error)
-
-    def enter(self, invocation: Invocation, caller: FrameType) -> None:
-        if stage.current is self._stage:
-            Recorder.enter(self, invocation, caller)
-
-    def watch_backward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        is_ours = stage.current is self._stage
-        return super().watch_backward(arguments, keywords) if is_ours else ignore_backward()

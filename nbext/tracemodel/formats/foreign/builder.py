@@ -6,14 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import xxhash
-from torch import Tensor
-
 from tracemodel.formats.foreign.dumped import DamagedTensorError, DumpedTensor
 from tracemodel.formats.foreign.statistics import is_proven_finite, measure
 from tracemodel.log.forms import TENSOR, Entries, Form, call_form
 from tracemodel.log.log import Log
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.log.rows import NONE, Role, Site, Summary
 from tracemodel.log.source import Frame
 
@@ -109,7 +106,7 @@ class LogBuilder:
         except DamagedTensorError as error:
             self.log.notify(str(error))
             return 0, dumped.summary
-        return _fingerprint(tensor), measure(tensor)
+        return fingerprint_bytes(memory_of(tensor)), measure(tensor)
 
     def _append(self, dumped: DumpedTensor, summary: Summary) -> int:
         signature = self.log.signatures.add(dumped.signature)
@@ -117,8 +114,3 @@ class LogBuilder:
         if (read := dumped.read) is not None:
             self.log.store.link([value], lambda _: {"data": read()}, dumped.size)
         return value
-
-
-def _fingerprint(tensor: Tensor) -> int:
-    data = tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
-    return xxhash.xxh3_64_intdigest(data) or 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -173,8 +172,8 @@ def _check_parts(parts: Parts, signature: Signature) -> None:
 
 def _kept_arrays(store: TensorStore, value: int, signature: Signature) -> Arrays:
     # Making a tensor of a copy that is kept as its bytes would cost more than saving it.
-    copy = store._in_memory.get(value)
-    if isinstance(copy, (bytes, mmap.mmap)):
+    copy = store.raw_bytes(value)
+    if copy is not None:
         code, shape = _stored_as(signature.dtype, signature.shape)
         return {"data": Array(code, shape, copy)}
     return _arrays_of(store.parts(value))
