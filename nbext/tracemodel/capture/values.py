@@ -22,7 +22,7 @@ _MOST_WAITING = 512
 _LARGEST_STAGED = 32 << 20
 """Up to this many bytes, one contiguous host copy serves the hash, the summary and the keeper."""
 _REMEMBERED = 1 << 16
-_UNKNOWN = Summary()
+_UNKNOWN = tuple(Summary())
 
 _Key = tuple[int, int]
 """A signature and a fingerprint."""
@@ -146,10 +146,10 @@ class ValueRecorder:
         self._keep(value, key, content.parts, place, owned)
         return value
 
-    def _append(self, key: _Key, summary: Summary) -> int:
+    def _append(self, key: _Key, summary: tuple[float, ...]) -> int:
         if len(self._recent) >= _REMEMBERED:
             self._recent.clear()
-        value = self._recent[key] = self._log.values.append(*key, NONE, *summary)
+        value = self._recent[key] = self._log.values.append(key[0], key[1], NONE, *summary)
         return value
 
     def _elements_key(self, key: _Key) -> tuple[object, ...]:

@@ -20,7 +20,8 @@ _FROM_ADDRESS_1: memoryview = ctypes.PYFUNCTYPE(
 
 def memory_at(address: int, size: int) -> memoryview:
     """Valid only while whatever owns the memory lives."""
-    return _FROM_ADDRESS_1[address - 1 : address - 1 + size]
+    start = address - 1
+    return _FROM_ADDRESS_1[start : start + size]
 
 
 def memory_of(tensor: Tensor) -> memoryview:

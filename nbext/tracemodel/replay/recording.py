@@ -116,33 +116,29 @@ class SnapshotListener:
         self._values = values
         self._takes_snapshots = recording.keep != "none"
         self._taker = SnapshotTaker(recording.memory // 8, recording.room // 2)
-        self._running: dict[Invocation, tuple[int, bool]] = {}
-        """For each running call, its snapshot's number and whether any module is training."""
         self._first_calls: dict[Invocation, list[tuple[History, State]]] = {}
 
     def entered(self, invocation: Invocation, call: OpenCall) -> None:
         member, recording = call.member, self._recording
         is_module = not (invocation.is_operator or call.is_wrapper or member is None)
         if is_module and member is not None and member.site not in recording.modules:
-            recording.modules[member.site] = weakref.ref(invocation.subject), member.model
+            recording.modules[member.site] = member.reference, member.model
         if not self._takes_snapshots or call.skipped:
             return
-        around = self._running.get(invocation.parent)  # type: ignore[arg-type]
-        if around is None:
+        if call.snapshot is None:
             # An inferred call has no frame of ours, and no end that we would hear of.
             is_wanted = call.row != NONE or (is_module and self._may_record_more())
             if not (is_wanted and invocation.frame) or self._log.store.closed:
                 return
-            around = self._take(invocation, call)
-        self._running[invocation] = around
+            call.snapshot = self._take(invocation, call)
         if call.row != NONE:
-            self._note_row(call.row, *around)
+            self._note_row(call.row, call.snapshot)
 
     def left(self, invocation: Invocation, call: OpenCall, output: object) -> None:
-        self._running.pop(invocation, None)
-        for history, state in self._first_calls.pop(invocation, ()):
-            tensors = TensorKeeping(self._log, self._values, Place.OUTERMOST_INPUT)
-            history.note_written_weights(state, tensors)
+        if invocation in self._first_calls:
+            for history, state in self._first_calls.pop(invocation):
+                tensors = TensorKeeping(self._log, self._values, Place.OUTERMOST_INPUT)
+                history.note_written_weights(state, tensors)
 
     def finish(self) -> None:
         self._first_calls.clear()
@@ -151,7 +147,8 @@ class SnapshotListener:
     def _may_record_more(self) -> bool:
         return len(self._log.calls) < self._recording.max_calls
 
-    def _note_row(self, row: int, number: int, is_training: bool) -> None:
+    def _note_row(self, row: int, snapshot: tuple[int, bool]) -> None:
+        number, is_training = snapshot
         numbers, randoms = self._recording.snapshot_numbers, self._recording.random_fingerprints
         while len(numbers) < row:
             numbers.append(NONE)
