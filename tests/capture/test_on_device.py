@@ -1,6 +1,7 @@
 """The accelerator's path: on a GPU if there is one, and else with the CPU standing in for it."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 import tracemodel
 from tests import models
 from tests.oracle import assert_identical, assert_matches_hooks, assert_summary, hooked
-from tracemodel.capture import elements, on_device
+from tracemodel.capture import elements, in_transit, on_device
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -21,11 +22,12 @@ def _accelerator():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(on_device, "is_remote", lambda tensor: tensor.device.type == DEVICE)
         patch.setattr(on_device, "_PIECE", 1000)
+        patch.setattr(in_transit, "_LARGEST_COPIED", 100)
         yield
 
 
 @given(
-    size=st.sampled_from([1, 2, 999, 2500]),
+    size=st.sampled_from([1, 2, 50, 51, 999, 2500]),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16]),
     scale=st.sampled_from([0.0, 1e-25, 1.0, 1e30]),
     offset=st.sampled_from([0.0, 1e6]),
@@ -39,6 +41,7 @@ def test_summaries_agree_with_float64(size, dtype, scale, offset, extras):
         nn.Identity()(tensor)
     assert_summary(run.calls[0].output, tensor)
     assert_identical(run.calls[0].output.materialize(), tensor.cpu())
+    assert set(run._log.values.column("fingerprint").tolist()) == {elements.fingerprint_of(tensor)}
 
 
 def test_measuring_never_reads_a_value():
@@ -67,19 +70,33 @@ def test_a_model_matches_plain_hooks_and_equal_tensors_share_a_copy():
     assert run._log.store.memory_bytes < sum(tensor.nbytes for tensor in tensors) * 0.6
 
 
+@pytest.mark.parametrize("width", [4, 200])
 @pytest.mark.parametrize("keep", ["none", "auto"])
-def test_host_reads_do_not_grow_with_the_model(keep, monkeypatch):
+def test_host_reads_do_not_grow_with_the_model(keep, width, monkeypatch):
     def reads(depth):
-        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))).to(DEVICE)
-        batch, fetches, fetch = torch.ones(4, device=DEVICE), [], on_device.fetch
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))).to(DEVICE)
+        batch, waits, wait = torch.ones(width, device=DEVICE), [], on_device.wait_for
         with monkeypatch.context() as patch, torch.profiler.profile() as profile:
-            patch.setattr(on_device, "fetch", lambda results: fetches.append(1) or fetch(results))
+            patch.setattr(on_device, "wait_for", lambda devices: waits.append(1) or wait(devices))
             with tracemodel.trace(keep=keep) as run:
                 model(batch).sum().backward()
         assert run["0"].output.grad.norm > 0
-        return len(fetches), sum("local_scalar" in event.name for event in profile.events())
+        return len(waits), sum("local_scalar" in event.name for event in profile.events())
 
     assert reads(3) == reads(20)
+
+
+def test_a_small_tensor_costs_the_device_one_copy():
+    def operators(depth):
+        model = nn.Sequential(*(nn.Identity() for _ in range(depth)))
+        batch = torch.randn(8, device=DEVICE)
+        with torch.profiler.profile() as profile, tracemodel.trace(keep="none"):
+            model(batch)
+        return Counter(event.name for event in profile.events() if event.cpu_parent is None)
+
+    added = operators(11) - operators(1)
+    assert added.pop("aten::copy_") == 20
+    assert set(added) <= {"aten::empty", "aten::detach", "detach"}
 
 
 @pytest.mark.parametrize(

@@ -127,9 +127,9 @@ def test_wrappers(wrap):
 
 def test_a_modules_own_parts():
     norm = nn.BatchNorm1d(2)
-    assert list(torch_private.own_parameters(norm)) == list(norm.named_parameters())
-    assert list(torch_private.own_buffers(norm)) == list(norm.named_buffers())
-    assert list(torch_private.own_children(nn.Sequential(norm))) == [("0", norm)]
+    assert list(torch_private.parameter_table(norm).items()) == list(norm.named_parameters())
+    assert list(torch_private.buffer_table(norm).items()) == list(norm.named_buffers())
+    assert list(torch_private.children_table(nn.Sequential(norm)).items()) == [("0", norm)]
 
 
 def test_registration_hooks(monkeypatch):

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tracemodel.analysis import crashes, non_finite
-from tracemodel.analysis.origins import Origin, OriginTracker, non_finite_slots
+from tracemodel.analysis.origins import Origin, OriginTracker
+from tracemodel.analysis.sightings import non_finite_slots
 from tracemodel.analysis.weights import bad_weights, weights_seen_after
 from tracemodel.analysis.wording import call_name, count
 from tracemodel.log.log import Log

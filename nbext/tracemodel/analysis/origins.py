@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 import numpy as np
 
 from tracemodel.analysis import intent
+from tracemodel.analysis.sightings import Sighting, sightings_in
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role
-
-_FEW_SLOTS = 256
-"""Reading so few one by one is quicker than copying the columns of a log."""
 
 
 class Standing(Enum):
@@ -51,14 +48,14 @@ class Origin:
         return self.entry if self.maker == NONE and self.entry != NONE else self.slot
 
 
-class _Taint(NamedTuple):
+@dataclass(slots=True)
+class _Taint:
     slot: int
     origin: Origin
     is_fatal: bool
-    """NaN or `+inf`, as opposed to `-inf` alone."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Scope:
     """The non-finite tensors that one call's own code can see."""
 
@@ -83,11 +80,19 @@ class OriginTracker:
         """The results of operators outside any module, each with the operators that took it."""
         self._takers: dict[int, list[int]] = {}
         """By content, those of the latest such result."""
+        self._returning = NONE
+        """The call whose outputs are being read. Its scope is of no use after them."""
+        # Only another tool's dump has such calls, and it does not grow.
+        is_unknown = log.calls.column("flags") & CallFlag.OUTPUT_UNKNOWN.value
+        self._without_output = set(np.flatnonzero(is_unknown).tolist())
 
     def advance(self) -> None:
         start, self._position = self._position, len(self._log.slots)
-        for slot in non_finite_slots(self._log, range(start, self._position)):
-            self._follow(slot)
+        for sighting in sightings_in(self._log, range(start, self._position)):
+            if sighting.call != self._returning and self._returning != NONE:
+                self._scopes.pop(self._returning, None)
+            self._returning = NONE if sighting.is_input else sighting.call
+            self._follow(sighting)
 
     def faults(self, *, eager: bool = False) -> list[Origin]:
         """With `eager`, while the log grows: outside modules, only a scalar is an end result."""
@@ -96,14 +101,10 @@ class OriginTracker:
         }
         return [origin for origin in self._origins if origin.confirmed or origin in unused]
 
-    def _follow(self, slot: int) -> None:
-        log = self._log
-        call, role, _, value, _ = log.slots[slot]
-        row, content = log.calls[call], _content_key(log, value)
-        is_input, is_operator = role == Role.INPUT, log.sites[row.site].kind == "op"
+    def _follow(self, sighting: Sighting) -> None:
+        slot, call, parent, site, is_input, content, is_fatal = sighting
         # An input comes from the parent's code and an output from the call's own.
-        maker, receiver = (row.parent, call) if is_input else (call, row.parent)
-        is_fatal = _is_nan_or_positive_inf(log, value)
+        maker, receiver = (parent, call) if is_input else (call, parent)
         origin = self._explain(slot, maker, content, is_fatal)
         taint = _Taint(slot, origin, is_fatal)
         self._anywhere[content] = taint
@@ -111,12 +112,12 @@ class OriginTracker:
         self._admit(receiver, content, taint)
         if is_input:
             self._admit(maker, content, taint)
-        if not is_operator:
-            self._pass_module(call, is_input, taint)
-        elif row.parent == NONE and not is_input:
+        if self._log.sites[site].kind == "module":
+            self._pass_module(sighting, origin)
+        elif parent == NONE and not is_input:
             self._takers[content] = []
             self._loose.append((taint, self._takers[content]))
-        elif row.parent == NONE and content in self._takers:
+        elif parent == NONE and content in self._takers:
             self._takers[content].append(call)
 
     def _explain(self, slot: int, maker: int, content: int, is_fatal: bool) -> Origin:
@@ -200,7 +201,7 @@ class OriginTracker:
         scope.by_content[content] = taint
         if taint.is_fatal:
             scope.last_fatal = taint
-            if call != NONE and self._log.calls[call].flags & CallFlag.OUTPUT_UNKNOWN:
+            if call in self._without_output:
                 # What the call held may have left it unseen.
                 self._admit(self._log.calls[call].parent, content, taint)
             return
@@ -208,23 +209,26 @@ class OriginTracker:
         if taint.origin.standing is not Standing.INTENDED:
             scope.last_suspect = taint
 
-    def _pass_module(self, call: int, is_input: bool, taint: _Taint) -> None:
-        row, (slot, origin, is_fatal) = self._log.calls[call], taint
+    def _pass_module(self, sighting: Sighting, origin: Origin) -> None:
+        slot, call, _, site, is_input, _, is_fatal = sighting
         if is_input and origin.entry == NONE:
             origin.entry = slot
-        if origin.standing is Standing.SUSPECT:
-            is_result = not is_input and row.parent == NONE and origin.maker >= call
-            is_overflow = is_input and intent.is_half_overflow(self._log, slot, origin.maker)
-            origin.confirmed |= is_fatal or is_result or is_overflow
-        elif origin.standing is Standing.INTENDED:
-            # No layer expects `+inf` in its data, however deliberately it got there.
-            origin.confirmed |= (
-                is_fatal and is_input and not intent.looks_like_mask(self._log, slot)
-            )
-        else:
-            origin.confirmed = True
+        if not origin.confirmed:
+            origin.confirmed = self._confirms(sighting, origin)
         if is_fatal and origin.confirmed:
-            self._reached.setdefault(row.site, (call, origin))
+            self._reached.setdefault(site, (call, origin))
+
+    def _confirms(self, sighting: Sighting, origin: Origin) -> bool:
+        """Whether reaching this module makes it a fault."""
+        slot, call, parent, _, is_input, _, is_fatal = sighting
+        if origin.standing is Standing.SUSPECT:
+            is_result = not is_input and parent == NONE and origin.maker >= call
+            is_overflow = is_input and intent.is_half_overflow(self._log, slot, origin.maker)
+            return is_fatal or is_result or is_overflow
+        if origin.standing is Standing.INTENDED:
+            # No layer expects `+inf` in its data, however deliberately it got there.
+            return is_fatal and is_input and not intent.looks_like_mask(self._log, slot)
+        return True
 
     def _matters(self, taint: _Taint, takers: list[int], eager: bool) -> bool:
         """Outside modules, a NaN matters if it is an end result, such as the loss."""
@@ -245,32 +249,5 @@ class OriginTracker:
         return self._log.values[self._log.slots[slot].value].nan > 0
 
 
-def non_finite_slots(log: Log, slots: range) -> list[int]:
-    """Those of `slots` that are inputs or outputs with NaN or Inf."""
-    if len(slots) < _FEW_SLOTS:
-        rows = ((slot, log.slots[slot]) for slot in slots)
-        return [s for s, row in rows if row.role <= Role.OUTPUT and is_non_finite(log, row.value)]
-    non_finite = log.non_finite_values()
-    if not non_finite.any():
-        return []
-    values, roles = (log.slots.column(name)[slots.start : slots.stop] for name in ("value", "role"))
-    chosen = non_finite[values] & (roles <= Role.OUTPUT.value)
-    return (slots.start + np.flatnonzero(chosen)).tolist()
-
-
-def is_non_finite(log: Log, value: int) -> bool:
-    row = log.values[value]
-    return row.nan > 0 or row.inf > 0
-
-
-def _is_nan_or_positive_inf(log: Log, value: int) -> bool:
-    row = log.values[value]
-    return row.nan > 0 or row.inf > max(row.negative_inf, 0)
-
-
 def _is_scalar(log: Log, slot: int) -> bool:
     return log.signature_of(log.slots[slot].value).numel == 1
-
-
-def _content_key(log: Log, value: int) -> int:
-    return log.values[value].fingerprint or ~value

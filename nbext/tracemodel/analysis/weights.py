@@ -6,7 +6,8 @@ import bisect
 from operator import attrgetter
 
 from tracemodel.analysis import intent
-from tracemodel.analysis.origins import Origin, is_non_finite
+from tracemodel.analysis.origins import Origin
+from tracemodel.analysis.sightings import is_non_finite
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, BadWeight, Role
 

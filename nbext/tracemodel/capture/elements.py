@@ -11,8 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from tracemodel.capture import on_device, torch_private
-from tracemodel.log.memory import fingerprint_bytes as fingerprint_bytes
-from tracemodel.log.memory import memory_of as memory_of
+from tracemodel.log.memory import memory_of
 from tracemodel.log.packing import Parts, copy_to_host, pieces_of, split
 from tracemodel.log.rows import Sharding, Signature
 
@@ -63,11 +62,11 @@ def address_of(tensor: Tensor) -> int:
         return 0
 
 
-def ordered_copy(tensor: Tensor) -> Tensor:
-    """Of an ordinary tensor, under `torch_private.out_of_sight`."""
+def readable(tensor: Tensor) -> Tensor:
+    """An ordinary tensor without its graph, or `Unreadable`."""
     _check_readable(tensor)
     _check_memory(tensor)
-    return copy_to_host(tensor.detach())
+    return tensor.detach()
 
 
 def unwrap(tensor: Tensor, *, wait: bool = True) -> Tensor:
@@ -133,7 +132,7 @@ def chunks_of(part: Tensor) -> Iterator[Tensor]:
         pieces: Iterable[Tensor] = pieces_of(part.view(-1), CHUNK)
     else:
         pieces = (copy_to_host(piece).view(-1) for piece in pieces_of(part, CHUNK))
-    return (piece for piece in pieces if len(piece))
+    return (piece for piece in pieces if piece.numel())
 
 
 def fingerprint_content(content: Content) -> int:

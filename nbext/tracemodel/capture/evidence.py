@@ -119,4 +119,4 @@ def _stored_attributes(item: object) -> dict[str, object]:
     if not isinstance(item, nn.Module):
         return attributes_of(item)
     weights = {name: tensor for _, name, tensor in modules.weights_of(item, holders=False)}
-    return {**attributes_of(item), **dict(torch_private.own_children(item)), **weights}
+    return {**attributes_of(item), **dict(torch_private.children_table(item).items()), **weights}

@@ -298,8 +298,7 @@ def _lasting(source: Copy, *, owned: bool) -> Copy:
     data = source.get("data") if len(source) == 1 else None
     if sys.platform == "linux" and data is not None and data.nbytes >= _OWN_PAGES:
         with suppress(OSError):
-            # Asking for all pages at once is cheaper than a fault for each.
-            pages = mmap.mmap(-1, data.nbytes, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+            pages = mmap.mmap(-1, data.nbytes, mmap.MAP_PRIVATE)
             torch.frombuffer(pages, dtype=data.dtype).view(data.shape).copy_(data)
             return pages
     return source if owned else {name: copy_to_host(part) for name, part in source.items()}

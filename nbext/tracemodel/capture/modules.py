@@ -82,8 +82,8 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     waiting = [("", model)]
     while waiting:
         path, module = waiting.pop()
-        if children := torch_private.own_children(module):
-            children = torch_private.own_children(module := unwrapped(module))
+        if children := torch_private.children_table(module).items():
+            children = torch_private.children_table(module := unwrapped(module)).items()
         if id(module) in seen:
             continue
         seen.add(id(module))
@@ -116,16 +116,17 @@ def holders_in(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """The submodules that only hold weights, and never get a call of their own."""
     is_closed = type(module) is nn.MultiheadAttention or isinstance(module, torch.jit.ScriptModule)
     kinds = nn.Module if is_closed else _HOLDERS
-    return [pair for pair in torch_private.own_children(module) if isinstance(pair[1], kinds)]
+    children = torch_private.children_table(module).items()
+    return [(name, child) for name, child in children if isinstance(child, kinds)]
 
 
 def weights_of(module: nn.Module, *, holders: bool) -> list[tuple[Role, str, Tensor]]:
     """Its own parameters and buffers, and with `holders` those of submodules never called."""
     weights = []
-    for name, tensor in torch_private.own_parameters(module):
+    for name, tensor in torch_private.parameter_table(module).items():
         if tensor is not None:
             weights.append((_PARAMETER, name, tensor))
-    for name, tensor in torch_private.own_buffers(module):
+    for name, tensor in torch_private.buffer_table(module).items():
         if tensor is not None:
             weights.append((_BUFFER, name, tensor))
     for prefix, child in holders_in(module) if holders else ():

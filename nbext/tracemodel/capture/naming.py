@@ -211,4 +211,6 @@ def _running_owner(module: nn.Module, caller: FrameType) -> nn.Module | None:
 
 
 def _is_stateless(module: nn.Module) -> bool:
-    return not (torch_private.own_children(module) or modules.weights_of(module, holders=False))
+    return not (
+        torch_private.children_table(module).items() or modules.weights_of(module, holders=False)
+    )

@@ -7,7 +7,7 @@ be fetched later with many others. Call it under `torch_private.out_of_sight`.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -51,13 +51,18 @@ def fingerprint(tensor: Tensor) -> Tensor:
     """A hash of the elements and their positions. It differs from the host's hash of them."""
     total, start = torch.zeros((), dtype=torch.int64, device=tensor.device), 0
     for piece in pieces_of(tensor.resolve_neg(), _PIECE):
-        words = piece.reshape(-1).view(_WORDS.get(piece.itemsize, torch.int64))
-        mixed = torch.arange(start + 1, start + 1 + len(words), device=tensor.device).mul_(_STEP)
-        mixed.add_(words)
-        for shift, factor in (30, _FIRST_MIX), (27, _SECOND_MIX), (31, 1):
-            mixed.bitwise_xor_((mixed >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(factor)
-        total, start = total + mixed.sum(), start + len(words)
+        total, start = total + hash_rows(piece.reshape(1, -1), start)[0], start + piece.numel()
     return total
+
+
+def hash_rows(rows: Tensor, start: int) -> Tensor:
+    """The share that each row would have in a `fingerprint`, were it at position `start`."""
+    words = rows.view(_WORDS.get(rows.itemsize, torch.int64))
+    positions = torch.arange(start + 1, start + 1 + words.shape[1], device=rows.device)
+    mixed = words + positions.mul_(_STEP)
+    for shift, factor in (30, _FIRST_MIX), (27, _SECOND_MIX), (31, 1):
+        mixed.bitwise_xor_((mixed >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(factor)
+    return mixed.sum(1)
 
 
 def as_unsigned(fingerprint: int) -> int:
@@ -69,17 +74,25 @@ def extremes(tensor: Tensor) -> Tensor:
     return torch.stack(torch.aminmax(tensor))
 
 
+def copies_without_waiting(tensor: Tensor) -> bool:
+    return tensor.is_cuda or tensor.is_cpu
+
+
 def start_copy(tensor: Tensor) -> Tensor:
-    """A host copy that is complete after the next `fetch`. It holds no device memory."""
+    """A host copy that is complete after `wait_for`. It holds no device memory."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
     return copy.copy_(tensor, non_blocking=tensor.is_cuda)
 
 
-def fetch(results: Sequence[Tensor]) -> list[list[Any]]:
-    """Each result as a flat list, for one wait per device and one transfer per dtype."""
-    for device in {result.device for result in results if is_remote(result)}:
+def wait_for(devices: Iterable[torch.device]) -> None:
+    for device in devices:
         # All streams: the results, and copies under way, may be on any of them.
         torch.get_device_module(device).synchronize(*[device] * (device.type != "mps"))
+
+
+def fetch(results: Sequence[Tensor]) -> list[list[Any]]:
+    """Each result as a flat list, for one wait per device and one transfer per dtype."""
+    wait_for({result.device for result in results if is_remote(result)})
     groups: dict[object, list[int]] = defaultdict(list)
     for position, result in enumerate(results):
         groups[result.device, result.dtype].append(position)

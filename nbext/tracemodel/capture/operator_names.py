@@ -6,7 +6,13 @@ import dis
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from types import FrameType, FunctionType
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from torch.overrides import resolve_name
@@ -43,6 +49,8 @@ _SYNTAX_OPCODES = frozenset(
     for name, code in dis.opmap.items()
     if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP"))
 )
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_CALLING_BACK = frozenset({"apply_", "map_", "map2_"})
 _SENDERS = frozenset({"send", "isend"})
 _RECEIVING_PARAMETERS = ("gather_list", "output", "output_tensor", "output_tensor_list")
 
@@ -67,6 +75,11 @@ class Operator:
     @cached_property
     def communicates(self) -> bool:
         return self.is_collective or self.is_functional_collective
+
+    @cached_property
+    def is_custom(self) -> bool:
+        """Whether it may run Python code that is not torch's."""
+        return not isinstance(self.function, _BUILT_IN) or self.type in _CALLING_BACK
 
     @cached_property
     def is_uninitialized(self) -> bool:

@@ -50,7 +50,7 @@ class Kinds:
 
 def site_of(module: nn.Module, kind: Kind, model: str, path: str) -> Site:
     settings = _settings(module)
-    has_submodules = bool(torch_private.own_children(module))
+    has_submodules = bool(torch_private.children_table(module).items())
     writes_infinity = kind.writes_infinity or "-inf" in settings.values()
     names = kind.name, kind.qualified_name
     return Site("module", model, path, *names, settings, has_submodules, writes_infinity)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tracemodel.capture.elements import Content, chunks_of
-from tracemodel.log.memory import memory_of
 from tracemodel.log.packing import copy_to_host, join
 from tracemodel.log.rows import Summary
 
@@ -112,7 +111,7 @@ def _moments(chunk: Tensor) -> _Moments:
     least, greatest = map(float, torch.aminmax(chunk))
     # NaN fails every comparison, so finite extremes prove that all elements are finite.
     if least == greatest and math.isfinite(least):
-        return _constant(len(chunk), least)
+        return _constant(chunk.numel(), least)
     if _SMALLEST < max(-least, greatest) < _LARGEST and (quick := _quick(chunk, least, greatest)):
         return quick
     return _careful_moments(chunk.to(torch.float64, copy=True).numpy())
@@ -134,9 +133,8 @@ def _quick(chunk: Tensor, least: float, greatest: float) -> _Moments | None:
 
 
 def _count_zeros(chunk: Tensor) -> int:
-    # NumPy takes a third of the time of `torch.count_nonzero`.
-    elements = np.frombuffer(memory_of(chunk), f"f{chunk.itemsize}")
-    return int(np.count_nonzero(elements == 0))
+    # Faster than `torch.count_nonzero`, and unlike NumPy alone it uses every core.
+    return chunk.numel() - int(np.count_nonzero(chunk.bool().numpy()))
 
 
 def _sum_of_squares(chunk: Tensor) -> float:

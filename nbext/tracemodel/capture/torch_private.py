@@ -38,6 +38,11 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 _graph_task: Callable[[], int] = _C._current_graph_task_id
 running_node: Callable[[], Any] = _C._current_autograd_node
 
+# Reading a weight with `getattr` runs its parametrization, and so can change the module.
+parameter_table: Callable[[nn.Module], Any] = operator.attrgetter("_parameters")
+buffer_table: Callable[[nn.Module], Any] = operator.attrgetter("_buffers")
+children_table: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
+
 _WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
@@ -195,19 +200,6 @@ def jagged_rows(tensor: Any) -> list[Tensor]:
     return [values.narrow(axis, start, length) for start, length in spans]
 
 
-def own_parameters(module: nn.Module) -> Any:
-    """Read without `getattr`, which runs a parametrization and so can change the module."""
-    return module._parameters.items()
-
-
-def own_buffers(module: nn.Module) -> Any:
-    return module._buffers.items()
-
-
-def own_children(module: nn.Module) -> Any:
-    return module._modules.items()
-
-
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """The model inside one of torch's wrappers, which adds nothing to it but a path prefix."""
     kind: type = type(module)
@@ -262,11 +254,6 @@ def version_of(tensor: Tensor) -> int | None:
         return tensor._version
     except RuntimeError:
         return None
-
-
-def buffer_table(module: nn.Module) -> Any:
-    """The module's buffers by name, to be written to without any hook or check."""
-    return module._buffers
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -8,15 +8,16 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from tracemodel.capture import elements, torch_private
+from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.in_transit import InTransit
 from tracemodel.capture.keeping import Keeper, Place
 from tracemodel.capture.signatures import Dense, Signatures
 from tracemodel.capture.summaries import summarize, summarize_small
 from tracemodel.log.log import Log
 from tracemodel.log.memory import fingerprint_bytes, memory_at
-from tracemodel.log.packing import Parts, copy_to_host, dtype_named
+from tracemodel.log.packing import copy_to_host, dtype_named
 from tracemodel.log.rows import NONE, Summary
+from tracemodel.log.store import Copy
 
 _MOST_WAITING = 512
 _LARGEST_STAGED = 32 << 20
@@ -80,7 +81,7 @@ class ValueRecorder:
 
     def flush(self) -> None:
         """Finish the tensors that are waiting: small ones, and those on accelerators."""
-        if self._in_transit.sent:
+        if self._in_transit.devices:
             self._take_arrivals()
         if self._unsummarized:
             self._summarize_waiting()
@@ -117,8 +118,10 @@ class ValueRecorder:
 
     def _read_any(self, tensor: Tensor, dense: Dense | None, place: Place | None) -> int:
         if dense and dense.is_common and dense.size <= _LARGEST_STAGED:
-            copy = elements.ordered_copy(tensor)
+            copy = copy_to_host(elements.readable(tensor))
             return self._read_common(copy, copy.data_ptr(), dense, place)
+        if dense and on_device.can_measure(tensor):
+            return self._read_on_device(elements.readable(tensor), dense.signature, place)
         content = elements.content_of(elements.unwrap(tensor))
         sharded = content.signature._replace(sharding=elements.sharding_of(tensor))
         signature = self._log.signatures.add(sharded)
@@ -162,7 +165,7 @@ class ValueRecorder:
     def _renew(self, value: int, place: Place) -> bool:
         return self._keeper.renew(self._log.store.original_of(value), place)
 
-    def _keep(self, value: int, key: _Key, parts: Parts, place: Place | None, owned: bool) -> None:
+    def _keep(self, value: int, key: _Key, source: Copy, place: Place | None, owned: bool) -> None:
         if len(self._originals) >= _REMEMBERED:
             self._originals.clear()
         store = self._log.store
@@ -174,7 +177,7 @@ class ValueRecorder:
         if original != value:
             store.share(value, original)
         try:
-            self._keeper.offer(original, parts, place, owned=owned)
+            self._keeper.offer(original, source, place, owned=owned)
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
 
@@ -185,7 +188,6 @@ class ValueRecorder:
                 self._log.values.replace(value, *key, NONE, *summary)
                 self._note_non_finite(value, summary)
                 self._count(value)
-                # Pinned memory is scarce, so the keeper makes its own copy.
                 self._keep(value, key, copy, place, owned=False)
 
     def _summarize_waiting(self) -> None:

@@ -62,6 +62,11 @@ class Table(Generic[RowT]):
         layout, offset = self._cells[column]
         layout.pack_into(self._data, row * self._size + offset, cell)
 
+    def take(self, rows: NDArray[Any]) -> NDArray[Any]:
+        """A copy of some rows, with a field for each column."""
+        with self._lock:
+            return np.frombuffer(self._data, self.dtype).take(rows)
+
     def update(self, rows: NDArray[np.intp], columns: Mapping[str, NDArray[Any]]) -> None:
         """Fill in some columns of many rows."""
         with self._lock:

@@ -23,7 +23,7 @@ def edited_weights(module: nn.Module, state: State) -> dict[str, Stamp]:
     stamps = {
         joined(path, name): stamp_of(weight)
         for path, part in module.named_modules()
-        for name, weight in torch_private.own_parameters(part)
+        for name, weight in torch_private.parameter_table(part).items()
         if weight is not None and (path, name) not in state.held
     }
     return {name: stamp for name, stamp in stamps.items() if state.weights.get(name) != stamp}
@@ -57,7 +57,7 @@ def _is_rebuilt(path: str, part: nn.Module, state: State) -> bool:
         return True
     then = [one() for name, one in state.members.items() if name and _parent_of(name) == path]
     known = {id(one()) for one in state.members.values()}
-    now = [one for _, one in torch_private.own_children(part) if one is not None]
+    now = [one for _, one in torch_private.children_table(part).items() if one is not None]
     order = [id(one) for one in now if any(one is other for other in then)]
     return list(dict.fromkeys(order)) != list(map(id, then)) or not known >= set(map(id, now))
 
@@ -69,7 +69,7 @@ def _parent_of(path: str) -> str:
 def _has_other_weights(path: str, part: nn.Module, state: State, but: Container[int]) -> bool:
     return any(
         state.weights.get(joined(path, name)) != (None if weight is None else stamp_of(weight))
-        for name, weight in torch_private.own_parameters(part)
+        for name, weight in torch_private.parameter_table(part).items()
         if id(weight) not in but and (path, name) not in state.held
     )
 

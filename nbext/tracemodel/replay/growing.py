@@ -11,7 +11,8 @@ from typing import NamedTuple
 import xxhash
 from torch import Tensor
 
-from tracemodel.capture import elements, on_device
+from tracemodel.capture import on_device
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.replay.stamping import are_on_host, fingerprint_of
 
 _MOST_RUNS = 4096
@@ -64,7 +65,7 @@ def _fingerprints(growth: Growth) -> tuple[int, int]:
 def _hashes_by_run(growth: Growth) -> tuple[int, int]:
     """In memory each run of old bytes is followed by new ones, so one pass gives both hashes."""
     tensor, axis, length, is_first = growth
-    shape, memory = tensor.shape, elements.memory_of(tensor)
+    shape, memory = tensor.shape, memory_of(tensor)
     runs = math.prod(shape[:axis])
     if runs > _MOST_RUNS:
         return _fingerprints(growth)
@@ -88,4 +89,4 @@ def _start_fingerprint(memory: memoryview, step: int, old: int) -> int:
 
 
 def _hash_of(hashes: array[int]) -> int:
-    return elements.fingerprint_bytes(hashes.tobytes())
+    return fingerprint_bytes(hashes.tobytes())

@@ -82,7 +82,7 @@ class History:
         room, self._has_frozen_weights = _ROOM_FOR_FROZEN_WEIGHTS, False
         for path, part in self.module.named_modules():
             is_torchs = type(part).__module__.startswith("torch.nn.")
-            for name, weight in () if is_torchs else torch_private.own_parameters(part):
+            for name, weight in () if is_torchs else torch_private.parameter_table(part).items():
                 if _is_frozen(weight) and weight.nbytes <= room:
                     room -= weight.nbytes
                     with torch_private.out_of_sight():

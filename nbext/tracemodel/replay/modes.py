@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tracemodel.capture import elements, torch_private
+from tracemodel.capture import torch_private
 from tracemodel.log.errors import ReplayError
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
@@ -67,7 +68,12 @@ def random_state() -> RandomState:
     words = numpy["state"]
     if "key" in words:
         words["key"] = words["key"].tobytes()
-    state = {"cpu": _as_bytes(torch.get_rng_state()), "numpy": numpy, "python": random.getstate()}
+    return {**torch_random_state(), "numpy": numpy, "python": random.getstate()}
+
+
+def torch_random_state() -> RandomState:
+    """All that torch's own operators draw from. The other generators take longer to read."""
+    state = {"cpu": _as_bytes(torch.get_rng_state())}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         for number in range(torch.cuda.device_count()):
             state[f"cuda:{number}"] = _as_bytes(torch.cuda.get_rng_state(number))
@@ -92,7 +98,7 @@ def set_random_state(state: RandomState) -> None:
 def random_fingerprint() -> int:
     """Of torch's CPU generator alone, which is cheap enough to take at every call."""
     state = torch.default_generator.get_state()
-    return elements.fingerprint_bytes(elements.memory_of(state))
+    return fingerprint_bytes(memory_of(state))
 
 
 @contextmanager
@@ -110,4 +116,4 @@ def as_tensor(data: bytes) -> torch.Tensor:
 
 
 def _as_bytes(state: torch.Tensor) -> bytes:
-    return bytes(elements.memory_of(state))
+    return bytes(memory_of(state))

@@ -14,6 +14,7 @@ from tracemodel.capture import elements, torch_private
 from tracemodel.capture.modules import joined
 from tracemodel.capture.surroundings import attributes_of
 from tracemodel.capture.torch_private import version_of
+from tracemodel.log.memory import fingerprint_bytes
 from tracemodel.replay.stamping import fingerprint_of
 
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -56,8 +57,12 @@ def parts_of(item: Any) -> list[tuple[str, object]]:
     if not issubclass(kind, nn.Module):
         is_foreign = str(kind.__module__).partition(".")[0] in ("logging", "tracemodel")
         return [("", attributes)] if attributes and not is_foreign else []
-    tables = (torch_private.own_parameters, torch_private.own_buffers, torch_private.own_children)
-    return [*(pair for table in tables for pair in table(item)), ("", attributes)]
+    tables = (
+        torch_private.parameter_table,
+        torch_private.buffer_table,
+        torch_private.children_table,
+    )
+    return [*(pair for table in tables for pair in table(item).items()), ("", attributes)]
 
 
 def tensors_in(roots: Mapping[str, object]) -> dict[str, Tensor]:
@@ -112,6 +117,6 @@ def _mark(item: Any) -> object:
     if issubclass(type(item), Tensor):
         return version_of(item), fingerprint_of(item)
     if is_plain_array(item):
-        return elements.fingerprint_bytes(item.tobytes())
+        return fingerprint_bytes(item.tobytes())
     parts = content_of(item) if issubclass(type(item), MUTABLE) else [item]
     return [one if type(one) in SCALARS else id(one) for one in parts]

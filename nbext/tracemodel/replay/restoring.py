@@ -83,7 +83,7 @@ def get(module: nn.Module, name: str) -> Any:
     for table in (vars(module), buffer_table(module)):
         if name in table:
             return table[name]
-    return dict(torch_private.own_parameters(module)).get(name, ABSENT)
+    return dict(torch_private.parameter_table(module).items()).get(name, ABSENT)
 
 
 def put(module: nn.Module, name: str, item: object) -> None:
@@ -102,7 +102,7 @@ def holdings(parts: Iterable[tuple[str, nn.Module]]) -> dict[str, object]:
         joined(path, name): item
         for path, part in parts
         if not is_training_norm(part)
-        for name, item in (*torch_private.own_buffers(part), *vars(part).items())
+        for name, item in (*torch_private.buffer_table(part).items(), *vars(part).items())
         if name not in OF_EVERY_MODULE
     }
 
@@ -126,7 +126,7 @@ def _drifted(state: State, parts: Mapping[str, nn.Module]) -> set[Key]:
         if isinstance(count, KeptTensor) and not _has_fingerprint(part, count.fingerprint):
             weights = part.named_parameters(path, recurse=False)
             if all(state.weights.get(name) == stamp_of(weight) for name, weight in weights):
-                keys.update((path, name) for name, _ in torch_private.own_buffers(part))
+                keys.update((path, name) for name, _ in torch_private.buffer_table(part).items())
     return keys
 
 
@@ -144,7 +144,7 @@ def _emptied(state: State, parts: Mapping[str, nn.Module]) -> set[Key]:
 
 
 def _has_fingerprint(norm: nn.Module, fingerprint: int) -> bool:
-    count = dict(torch_private.own_buffers(norm)).get("num_batches_tracked")
+    count = dict(torch_private.buffer_table(norm).items()).get("num_batches_tracked")
     return count is None or elements.fingerprint_of(count) == fingerprint
 
 

@@ -17,7 +17,7 @@ from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.code_reading import Code
 from tracemodel.replay.freezing import Frozen, freeze
 from tracemodel.replay.history import History
-from tracemodel.replay.modes import Modes, RandomState, random_state
+from tracemodel.replay.modes import Modes, RandomState, random_state, torch_random_state
 from tracemodel.replay.state import State
 from tracemodel.replay.surveying import Key
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping
@@ -84,7 +84,7 @@ class SnapshotTaker:
             is_module and _is_direct(invocation),
             arguments,
             Modes.now(),
-            random_state(),
+            random_state() if is_module or invocation.subject.is_custom else torch_random_state(),
             first_row,
             _BYTES_OF["snapshot"] + _size_of(arguments),
         )
@@ -150,7 +150,7 @@ class SnapshotTaker:
                 state[name] = self._random[name]
             else:
                 snapshot.size += _BYTES_OF.get(name, _BYTES_OF["generator"])
-        self._random = state
+        self._random.update(state)
 
 
 def _aliases(history: History, invocation: Invocation) -> Sequence[tuple[Key, int]]:

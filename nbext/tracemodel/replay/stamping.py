@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tracemodel.capture import elements, on_device, torch_private
 from tracemodel.capture.torch_private import version_of
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 
 _FORM = attrgetter("layout", "is_cpu", "is_nested", "is_quantized")
 _SIZE = attrgetter("nbytes")
@@ -24,7 +25,7 @@ def fingerprint_of(tensor: Tensor) -> int:
     """As the log's, but with a short cut for the usual tensor."""
     with torch_private.without_function_modes():
         if _is_on_host(tensor):
-            return elements.fingerprint_bytes(elements.memory_of(tensor))
+            return fingerprint_bytes(memory_of(tensor))
     return elements.fingerprint_of(tensor)
 
 
@@ -69,6 +70,6 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _hash_of_ends(tensor: Tensor) -> int:
-    memory = elements.memory_of(tensor)
+    memory = memory_of(tensor)
     ends = memory if len(memory) <= _WHOLE else bytes(memory[:_SAMPLE]) + memory[-_SAMPLE:]
-    return elements.fingerprint_bytes(ends)
+    return fingerprint_bytes(ends)

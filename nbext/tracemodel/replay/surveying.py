@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tracemodel.capture.modules import joined
+from tracemodel.capture.torch_private import buffer_table, children_table, parameter_table
 from tracemodel.replay.code_reading import INSTANCE_CODE, OF_EVERY_MODULE
 from tracemodel.replay.reaching import SCALARS
 
@@ -26,7 +27,6 @@ Key = tuple[str, str]
 
 _flat = chain.from_iterable
 _ABSENT = object()
-_children, _parameters, _buffers = map(operator.attrgetter, ("_modules", "_parameters", "_buffers"))
 
 
 class Layout(NamedTuple):
@@ -55,7 +55,7 @@ class Tree:
         found, level = {id(model): model}, [model]
         layout, child_identities = Layout([], []), list[int]()
         while level:
-            (counts, names), children = _entries(_children, level)
+            (counts, names), children = _entries(children_table, level)
             layout.counts.extend(counts)
             layout.names.extend(names)
             child_identities += (identities := list(map(id, children)))
@@ -69,7 +69,7 @@ class Tree:
         modules: list[Any] = list(map(weakref.ref.__call__, self.references))
         if not all(map(operator.is_not, modules, repeat(None))):
             return None
-        layout, children = _entries(_children, modules)
+        layout, children = _entries(children_table, modules)
         is_same = layout == self.children and list(map(id, children)) == self.child_identities
         return modules if is_same else None
 
@@ -167,11 +167,11 @@ class Attributes:
 
 
 def parameters_of(modules: list[nn.Module]) -> tuple[Layout, list[Any]]:
-    return _entries(_parameters, modules)
+    return _entries(parameter_table, modules)
 
 
 def buffers_of(modules: list[nn.Module]) -> tuple[Layout, list[Any]]:
-    return _entries(_buffers, modules)
+    return _entries(buffer_table, modules)
 
 
 def _entries(

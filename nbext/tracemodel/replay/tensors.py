@@ -16,6 +16,7 @@ from tracemodel.capture import elements, torch_private
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.log import Log
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.log.rows import NONE
 from tracemodel.replay.growing import Growth, hashes_of, longer_axis
 from tracemodel.replay.reaching import SCALARS, is_parameter
@@ -101,7 +102,7 @@ class TensorKeeping:
         """Whether each tensor is still as it was kept, and shares no memory with a new copy."""
         if not (are_on_host(tensors) and [*map(_signature, tensors)] == [*map(_signature, kept)]):
             return False
-        fingerprints = map(elements.fingerprint_bytes, map(elements.memory_of, tensors))
+        fingerprints = map(fingerprint_bytes, map(memory_of, tensors))
         if list(fingerprints) != [one.fingerprint for one in kept]:
             return False
         storages = map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors))
