@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tracemodel
 from tests.benchmarks import frontend
-from tests.benchmarks.meters import cost_of, resting_bytes
+from tests.benchmarks.meters import cost_of, resting_bytes, seconds_of
 from tests.benchmarks.processes import Missing, isolated
 from tests.benchmarks.tables import duration, field, judged, multiple, notes, size, table
 from tests.benchmarks.workloads import tiny_batch, tiny_blocks
@@ -24,6 +24,7 @@ _ROWS = {
     "bytes_per_call": ("Resident memory per call", size, BYTES_PER_CALL),
     "screen": ("First screen, from the cell's end", duration, 1),
     "first_screen": ("The same with its one-time imports", duration, 1),
+    "flooded": ("The verdict, had NaN reached every tensor", duration, None),
     "state": ("Widget state", size, 200_000),
     "expand": ("Expand and unfold", duration, 0.2),
     "filter_tree": ("Filter the tree", duration, 0.2),
@@ -100,7 +101,15 @@ def _figures(model: nn.Module, steps: int) -> dict[str, float]:
         "state": frontend.state_bytes(trace.widget()),
         **frontend.gestures(trace.widget(), steps - 1),
         **_whole_trace_costs(trace, Path(tempfile.mkdtemp(), "trace")),
+        "flooded": _flooded_verdict_seconds(model, steps),
     }
+
+
+def _flooded_verdict_seconds(model: nn.Module, steps: int) -> float:
+    with tracemodel.trace(keep="none") as trace:
+        for _ in range(steps):
+            model(tiny_batch() * torch.nan)
+    return seconds_of(lambda: trace.verdict)
 
 
 def _whole_trace_costs(trace: tracemodel.Trace, folder: Path) -> dict[str, float]:

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+import xxhash
+from torch import Tensor, nn
 
 import tracemodel
 from tests.benchmarks import peers
@@ -61,6 +62,37 @@ def hooks(workload: Workload):
     yield run
 
 
+@contextmanager
+def bare(workload: Workload):
+    """The least that exact summaries cost: no names, stacks, gradients, copies or replay."""
+    rows, summaries, original = [], {}, nn.Module.__call__
+
+    def record(value: object) -> None:
+        for tensor in _tensors_in(value):
+            flat = tensor.detach().reshape(-1).float()
+            key = tensor.shape, xxhash.xxh3_64_intdigest(flat.numpy())
+            if key not in summaries:
+                results = *torch.aminmax(flat), flat.sum(), flat.dot(flat), flat.count_nonzero()
+                summaries[key] = [one.item() for one in results]
+            rows.append(summaries[key])
+
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> object:
+        record((args, kwargs))
+        output = original(module, *args, **kwargs)
+        record(output)
+        return output
+
+    def run() -> Sized:
+        try:
+            nn.Module.__call__ = call
+            workload.run()
+        finally:
+            nn.Module.__call__ = original
+        return rows
+
+    yield run
+
+
 def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -92,6 +124,7 @@ TRACERS = {
         partial(ours, ops=True),
         {"gpt2": 1.7, "resnet": 3.5, "generate": 2, "tiny": 15},
     ),
+    "bare": Tracer("A bare wrapper with fingerprints and summaries", bare),
     "hooks": Tracer("Plain hooks, six statistics", hooks),
     "transformers": Tracer(
         "transformers debugger, `use_repr=False`",

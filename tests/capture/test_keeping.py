@@ -11,7 +11,7 @@ from torch import nn
 
 import tracemodel
 from tests.models import Apply
-from tests.oracle import assert_identical, assert_matches_hooks, hooked
+from tests.oracle import assert_identical, assert_matches_hooks, assert_summary, hooked
 
 SIZE = 5000
 COPY = SIZE * 4 + 256
@@ -61,6 +61,29 @@ def test_equal_tensors_share_one_copy():
     with tracemodel.trace() as run:
         loop(model, 1)
     assert run._log.store.memory_bytes == 4 * SIZE * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("options", [{}, {"keep": "all", "memory": 0}])
+@pytest.mark.parametrize("size", [SIZE, 200_000])
+def test_reshaped_tensors_share_a_copy_and_keep_their_shapes(size, options, dtype, tmp_path):
+    model = nn.Sequential(nn.Unflatten(0, (50, -1)), nn.Unflatten(1, (2, -1)))
+    batch = torch.randn(size).to(dtype)
+    with tracemodel.trace(**options) as run:
+        model(batch)
+    assert run._log.store.memory_bytes + run._log.store.file_bytes == batch.nbytes
+    for trace in run, tracemodel.load(run.save(tmp_path / "run")):
+        for path, expected in ("0", batch.view(50, -1)), ("1", batch.view(50, 2, -1)):
+            assert_identical(trace[path].output.materialize(), expected)
+            assert_summary(trace[path].output, expected)
+
+
+def test_the_same_bytes_under_another_dtype_are_other_values():
+    batch = torch.randn(SIZE).half()
+    with tracemodel.trace() as run:
+        Apply(lambda x: x.view(torch.bfloat16))(batch)
+    assert_identical(run[""].output.materialize(), batch.view(torch.bfloat16))
+    assert_summary(run[""].output, batch.view(torch.bfloat16))
 
 
 def test_auto_keeps_inputs_first_latest_and_non_finite():

@@ -8,7 +8,7 @@ from torch import nn
 
 import tracemodel
 from tests.replay.oracle import same
-from tracemodel.replay.stamping import stamp_of, stamps_of
+from tracemodel.replay.stamping import stamp_of
 from tracemodel.replay.surveying import Tree
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -111,9 +111,9 @@ def freed():
         freed,
     ],
 )
-def test_stamps_are_the_same_in_bulk(make):
-    tensors = [nn.Parameter(torch.ones(2)), make()]
-    assert stamps_of(tensors) == [stamp_of(one) for one in tensors]
+def test_any_tensor_has_a_stamp_of_its_own(make):
+    tensor, other = make(), torch.full((5,), 7.0)
+    assert stamp_of(tensor) == stamp_of(tensor) != stamp_of(other)
 
 
 def test_lists_that_were_both_empty_are_still_two():

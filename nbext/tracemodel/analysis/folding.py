@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracemodel.analysis.subtrees import Numbers, Subtrees, mix, number_each
+from tracemodel.analysis.columns import Column
+from tracemodel.analysis.subtrees import Subtrees, mix, number_each
 from tracemodel.log.log import Log
 
 _LONGEST_PATTERN = 64
@@ -21,7 +22,7 @@ _INDEX = re.compile(r"[0-9]+")
 class Spans(NamedTuple):
     """A partition of some siblings into rows: row `n` holds `bounds[n]` up to `bounds[n + 1]`."""
 
-    bounds: Numbers
+    bounds: Column
     folded: NDArray[np.bool_]
 
 
@@ -51,7 +52,7 @@ class Folder:
         self._subtrees = subtrees
         self._pinned = pinned
 
-    def fold(self, siblings: Numbers) -> Spans:
+    def fold(self, siblings: Column) -> Spans:
         if len(siblings) < _FEWEST_REPEATS:
             return unfolded(len(siblings))
         hidden = _middles(len(siblings), self._runs(siblings)) & ~self._pinned[siblings]
@@ -61,7 +62,7 @@ class Folder:
         starts = np.flatnonzero(~(hidden & np.append(False, hidden[:-1])))
         return Spans(np.append(starts, len(siblings)), hidden[starts])
 
-    def _runs(self, siblings: Numbers) -> list[_Run]:
+    def _runs(self, siblings: Column) -> list[_Run]:
         sites = self._subtrees.sites[siblings]
         keys = mix(self._subtrees.structures[siblings], self._families[sites])
         indices = [cells for column in self._indices if np.ptp(cells := column[sites])]
@@ -78,12 +79,12 @@ class Folder:
         return [_Run(start, stop, period) for (start, stop), period in shortest.items()]
 
     @cached_property
-    def _families(self) -> Numbers:
+    def _families(self) -> Column:
         """For each site, a number that it shares with the other members of its list."""
         return number_each((site.model, _INDEX.sub("#", site.path)) for site in self._sites)
 
     @cached_property
-    def _indices(self) -> list[Numbers]:
+    def _indices(self) -> list[Column]:
         """For each position that an index can have in a path, what each site has there."""
         found = [_INDEX.findall(site.path) for site in self._sites]
         return [

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.folding import Folder, Spans, unfolded
-from tracemodel.analysis.subtrees import Numbers, Subtrees
+from tracemodel.analysis.subtrees import Subtrees
 from tracemodel.analysis.wording import name_within, short_dtype
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag
@@ -59,7 +60,7 @@ class Row:
 class Fold:
     """Adjacent siblings that repeat the ones shown around them."""
 
-    members: Numbers
+    members: Column
     """The calls, in order. `Outline.listed(members)` unfolds them."""
     label: str
     """`layers.3–30`."""
@@ -71,7 +72,7 @@ class Fold:
 class Rows:
     """The rows of some siblings. Each is made when it is asked for."""
 
-    def __init__(self, outline: Outline, calls: Numbers, spans: Spans) -> None:
+    def __init__(self, outline: Outline, calls: Column, spans: Spans) -> None:
         self.calls = calls
         self._outline = outline
         self._spans = spans
@@ -89,7 +90,7 @@ class Rows:
     def __iter__(self) -> Iterator[Row | Fold]:
         return iter(self[position] for position in range(len(self)))
 
-    def calls_in(self, start: int, stop: int) -> Numbers:
+    def calls_in(self, start: int, stop: int) -> Column:
         """The calls in the rows from `start` up to `stop`."""
         return self.calls[self._spans.bounds[start] : self._spans.bounds[stop]]
 
@@ -124,7 +125,7 @@ class Outline:
         other.prune = prune
         return other
 
-    def children_of(self, parent: int) -> Numbers:
+    def children_of(self, parent: int) -> Column:
         """As in the log, but without the calls that came after this was made."""
         children = self.log.children_of(parent)
         if len(children) and children[-1] >= len(self):
@@ -135,7 +136,7 @@ class Outline:
         """The rows below a call. The children of `NONE` are the roots."""
         return self.rows(self.children_of(parent))
 
-    def rows(self, siblings: Numbers) -> Rows:
+    def rows(self, siblings: Column) -> Rows:
         """The rows of a call's children, or the roots of one step."""
         if not self.prune or not len(siblings):
             return self.listed(siblings)
@@ -146,7 +147,7 @@ class Outline:
             self._folded[key] = self._spans(siblings)
         return Rows(self, siblings, self._folded[key])
 
-    def listed(self, calls: Numbers) -> Rows:
+    def listed(self, calls: Column) -> Rows:
         """One row for each call, with nothing folded."""
         return Rows(self, calls, unfolded(len(calls)))
 
@@ -169,7 +170,7 @@ class Outline:
             opaque=bool(entry.flags & CallFlag.OPAQUE),
         )
 
-    def fold(self, members: Numbers) -> Fold:
+    def fold(self, members: Column) -> Fold:
         """One row for these siblings."""
         sites, first = np.unique(self._subtrees.sites[members], return_index=True)
         ordered = sites[np.argsort(first)].tolist()
@@ -208,7 +209,7 @@ class Outline:
             marked[slots["call"][outputs[is_bad[slots["value"][outputs]]]]] = True
         return marked
 
-    def _spans(self, siblings: Numbers) -> Spans:
+    def _spans(self, siblings: Column) -> Spans:
         return self._folder.fold(siblings)
 
     def _way_to_first_block(self, call: int) -> list[int]:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracemodel.analysis.columns import Columns
+from tracemodel.analysis.columns import Column, Columns
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role, Signature, Site
-
-Numbers: TypeAlias = NDArray[Any]
 
 _SLOTS_AT_ONCE = 1 << 15
 """Few enough that the temporaries stay in the processor's cache."""
@@ -54,7 +52,7 @@ class Subtrees:
         return hashes
 
     @cached_property
-    def sizes(self) -> Numbers:
+    def sizes(self) -> Column:
         """How many calls each subtree has, counting its root."""
         return self._summed(np.ones(len(self.sites), np.int32))
 
@@ -67,10 +65,10 @@ class Subtrees:
         return [placement for placement, (owns, _) in self._weights.items() if owns[call]]
 
     @cached_property
-    def _weights(self) -> dict[Placement, tuple[Numbers, Numbers]]:
+    def _weights(self) -> dict[Placement, tuple[Column, Column]]:
         """For each placement: which calls own a weight with it, and how many each subtree has."""
         slots, signatures = self.columns.slots, list(self._log.signatures)
-        owners: dict[Placement, list[Numbers]] = {}
+        owners: dict[Placement, list[Column]] = {}
         for role in (Role.PARAMETER, Role.BUFFER):
             weights = np.flatnonzero(slots["role"] == role.value)
             used = self.columns.values["signature"].take(slots["value"][weights])
@@ -85,13 +83,13 @@ class Subtrees:
         )
         return {placement: (own > 0, self._summed(own)) for placement, own in amounts}
 
-    def _summed(self, amounts: Numbers) -> Numbers:
+    def _summed(self, amounts: Column) -> Column:
         for calls, parents in self._levels:
             np.add.at(amounts, parents, amounts[calls])
         return amounts
 
     @cached_property
-    def _levels(self) -> list[tuple[Numbers, Numbers]]:
+    def _levels(self) -> list[tuple[Column, Column]]:
         """For each depth below the roots, deepest first: its calls, and their parents."""
         # The added cell is the one that `NONE` picks.
         above = np.append(self.parents, NONE)
@@ -128,13 +126,13 @@ def _placement_of(signature: Signature, role: Role) -> Placement | None:
     return Placement(signature.device, signature.dtype)
 
 
-def number_each(items: Iterable[Hashable]) -> Numbers:
+def number_each(items: Iterable[Hashable]) -> Column:
     """A number for each item, the same for equal items."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(item, len(numbers)) for item in items], np.int64)
 
 
-def mix(first: Numbers, second: Numbers) -> NDArray[np.uint64]:
+def mix(first: Column, second: Column) -> NDArray[np.uint64]:
     """A 64-bit hash of each pair of cells."""
     mixed = first.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     _scramble(mixed)
@@ -153,7 +151,7 @@ def _hash_each(items: Iterable[Hashable], salt: int) -> NDArray[np.uint64]:
     return mix(number_each(items), np.array([salt])) | np.uint64(1)
 
 
-def _sibling_positions(parents: Numbers) -> NDArray[np.uint64]:
+def _sibling_positions(parents: Column) -> NDArray[np.uint64]:
     """For each cell, how many before it are equal to it."""
     # Only calls on several threads are out of order.
     if (parents[1:] < parents[:-1]).any():

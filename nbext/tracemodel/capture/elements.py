@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from tracemodel.capture import on_device, torch_private
-from tracemodel.log.memory import memory_of
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.log.packing import Parts, copy_to_host, pieces_of, split
 from tracemodel.log.rows import Sharding, Signature
 
@@ -48,14 +48,18 @@ def is_in_host_order(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.is_conj() and bool(address_of(tensor) or not tensor.numel())
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether any tensor can be read straight from its memory, with no operator."""
+    return is_ordinary(tensor) and is_in_host_order(tensor) and not on_device.is_remote(tensor)
+
+
 def address_of(tensor: Tensor) -> int:
     """Where the elements of an ordinary, real tensor lie in row-major order; 0 if they do not."""
     if not tensor.is_contiguous() or tensor.is_neg():
         return 0
     try:
-        end, offset = tensor.nbytes, tensor.storage_offset()
-        if offset:
-            end += offset * tensor.itemsize  # type: ignore[assignment]
+        offset = tensor.storage_offset()
+        end = tensor.nbytes + (offset and offset * tensor.itemsize)
         # Sharded training frees a storage and leaves its tensors pointing at nothing.
         return tensor.data_ptr() if tensor.untyped_storage().nbytes() >= end else 0
     except RuntimeError:
@@ -148,12 +152,15 @@ def fingerprint_content(content: Content) -> int:
 
 def fingerprint_of(tensor: Tensor) -> int:
     """What a log's `fingerprint` would be for this tensor; 0 if it cannot be read."""
-    with torch_private.without_function_modes(), torch_private.out_of_sight():
+    with torch_private.without_function_modes():
+        if is_on_host(tensor):
+            return fingerprint_bytes(memory_of(tensor))
         try:
-            content = content_of(unwrap(tensor))
-            if stays_on_device(content):
-                return on_device.as_unsigned(int(on_device.fingerprint(content.parts["data"])))
-            return fingerprint_content(content)
+            with torch_private.out_of_sight():
+                content = content_of(unwrap(tensor))
+                if stays_on_device(content):
+                    return on_device.as_unsigned(int(on_device.fingerprint(content.parts["data"])))
+                return fingerprint_content(content)
         except Exception:
             return 0
 

@@ -6,10 +6,9 @@ import cmath
 import math
 from collections.abc import Iterable, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from tracemodel.capture import elements, modules, on_device, torch_private
-from tracemodel.log.rows import Role
+from tracemodel.capture import elements, on_device
 
 
 class Probe:
@@ -48,19 +47,6 @@ class Probe:
                 self._extremes.append(on_device.extremes(local))
         elif _has_non_finite(local):
             self._found, self.bad = True, tensor
-
-
-def bad_weights_of(model: nn.Module) -> list[tuple[str, Role, Tensor]]:
-    """The parameters and buffers that hold NaN or Inf, with their paths."""
-    weights = [
-        (modules.joined(path, name), role, tensor)
-        for path, module in modules.named_modules(model)
-        for role, name, tensor in modules.weights_of(module, holders=False)
-    ]
-    with torch_private.out_of_sight():
-        probes = [Probe([tensor]) for _, _, tensor in weights]
-        Probe.settle(probes)
-    return [weight for weight, probe in zip(weights, probes, strict=True) if probe.may_be_bad]
 
 
 def _has_non_finite(tensor: Tensor) -> bool:

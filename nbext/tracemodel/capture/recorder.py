@@ -7,26 +7,27 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
-from tracemodel.capture import dispatch, evidence, modules, probes, torch_private
+from tracemodel.capture import modules, torch_private
 from tracemodel.capture.direct_forward import running_forwards
+from tracemodel.capture.failures import FailureRecorder
 from tracemodel.capture.gradients import GradientRecorder
 from tracemodel.capture.guard import Guard
 from tracemodel.capture.invocation import Invocation, Listener, OpenCall
-from tracemodel.capture.naming import Member, Model, Naming
+from tracemodel.capture.naming import Member, Naming
 from tracemodel.capture.options import Options
 from tracemodel.capture.selection import Selection
 from tracemodel.capture.surroundings import Variables
 from tracemodel.capture.threads import stage
+from tracemodel.capture.weight_search import WeightSearch
 from tracemodel.capture.writer import CallWriter
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, BadWeight, CallFlag, Failure
+from tracemodel.log.rows import NONE, CallFlag
 
 
 class Recorder:
@@ -45,6 +46,8 @@ class Recorder:
         self._selection = Selection(log, options)
         self._writer = CallWriter(log, options)
         self._values = self._writer.values
+        self._failures = FailureRecorder(log, self._writer.stacks, self._values)
+        self._weights = WeightSearch(log, self._values)
         self._gradients = (
             GradientRecorder(log, self._values, self._guard) if options.grads else None
         )
@@ -54,9 +57,6 @@ class Recorder:
         """Stands for the code around the outermost calls; its step is that of the last one."""
         self._inferred: dict[int, list[tuple[FrameType, OpenCall]]] = {}
         self._older_forwards = {frame for frame, _ in running_forwards(sys._getframe())}
-        self._step_start = 0
-        self._weights_checked = 0
-        self._searched: set[Model] = set()
         self._reported = 0
         self._started = time.time()
         self._note_process()
@@ -95,7 +95,8 @@ class Recorder:
         """`error` is what ended the trace. Calls still running on other threads stay open."""
         with torch_private.without_function_modes():
             if error is not None:
-                self._guard.run(self._note_escape, error)
+                inferred = (one for chain in self._inferred.values() for one in chain)
+                self._guard.run(self._failures.ended_trace, error, self._outside, inferred)
             for step in (
                 lambda: self._writer.add_arrivals(self._writer.transfers.remaining()),
                 self._note_process,
@@ -166,7 +167,7 @@ class Recorder:
         call.outermost = around.is_inferred or not around.inside
         if not around.inside:
             call.inside = True
-            self._step_start = len(self._log.slots)
+            self._weights.begin_step()
             call.step = self._outside.step = member.tally.calls
             call.skipped = not self._selection.takes_step(call.step)
             if not call.skipped:
@@ -239,65 +240,22 @@ class Recorder:
         call = invocation.calls.get(self)
         if call is None:
             return
-        failure = _inherited(call, error, skip=1)
-        if call.row != NONE:
-            failure = self._account_of(error, failure, call.anchor[1], call.row)
-            self._log.failures[call.row] = failure
+        failure = self._failures.left_call(error, call)
         if failure is not None:
             around = self._around(invocation)
             around.raised = id(error), failure
             if around.is_inferred:
                 self._outside.raised = around.raised
             if not (around.inside or invocation.is_operator):
-                self._note_crash(failure)
+                self._failures.went_uncaught(failure)
         self._close(invocation, call, None)
-
-    def _account_of(
-        self, error: BaseException, inherited: Failure | None, stack: int, row: int
-    ) -> Failure:
-        if inherited is None:
-            return self._writer.failure(error, stack, row)
-        return replace(inherited, type=type(error).__name__, message=evidence.message_of(error))
-
-    def _note_escape(self, error: BaseException) -> None:
-        inherited = _inherited(self._outside, error, skip=0)
-        frames = {id(entry.tb_frame): entry for entry in evidence.entries_of(error)}
-        crossed = [
-            (call.row, frames[id(frame)])
-            for chain in self._inferred.values()
-            for frame, call in chain
-            if id(frame) in frames and call.row != NONE
-        ]
-        failure = self._account_of(error, inherited, NONE, crossed[-1][0] if crossed else NONE)
-        for row in (*(row for row, _ in crossed), NONE):
-            self._log.failures[row] = failure
-        self._note_crash(failure)
-
-    def _note_crash(self, failure: Failure) -> None:
-        if not failure.interrupt and failure.origin not in (NONE, *self._log.crashes[-1:]):
-            self._log.crashes.append(failure.origin)
 
     def _close(self, invocation: Invocation, call: OpenCall, output: object) -> None:
         for listener in self.listeners:
             listener.left(invocation, call, output)
         if call.outermost:
             self._values.flush()
-            self._check_weights(call)
-
-    def _check_weights(self, call: OpenCall) -> None:
-        """Read the weights only once there is a NaN to explain, but before they are updated."""
-        if call.member is None or not self._values.non_finite_seen:
-            return
-        # `-inf` alone is usually a mask that comes at every step, so it earns a single look.
-        if self._values.nan_seen == self._weights_checked and call.member.model in self._searched:
-            return
-        self._searched.add(call.member.model)
-        model, span = call.member.model.reference(), (self._step_start, len(self._log.slots))
-        for path, role, tensor in () if model is None else probes.bad_weights_of(model):
-            value = self._values.read(tensor, None)
-            self._log.bad_weights.append(BadWeight(*span, call.member.site, path, role, value))
-        self._values.flush()
-        self._weights_checked = self._values.nan_seen
+            self._weights.run_if_needed(call.member)
 
     def _stop_if_non_finite(self, invocation: Invocation) -> None:
         if error := self._guard.run(self._ask_about_non_finite, invocation):
@@ -307,20 +265,6 @@ class Recorder:
         self._values.flush()
         if self._values.non_finite_seen == self._reported or self.on_non_finite is None:
             return None
-        self._check_weights(invocation.calls.get(self, self._outside))
+        self._weights.run_if_needed(invocation.calls.get(self, self._outside).member)
         self._reported = self._values.non_finite_seen
         return self.on_non_finite()
-
-
-def _inherited(call: OpenCall, error: BaseException, *, skip: int) -> Failure | None:
-    """The account of `error`, or of what caused it, from the child of `call` that it left."""
-    if call.raised is None:
-        return None
-    identity, failure = call.raised
-    for cause in evidence.causes_of(error):
-        # An `id` alone proves nothing: a caught exception's address is soon used again.
-        if id(cause) == identity and dispatch.passed_through_call(
-            cause, skip=skip * (cause is error)
-        ):
-            return failure
-    return None

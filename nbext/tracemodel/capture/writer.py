@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracemodel.capture import collectives, evidence, modules, torch_private
+from tracemodel.capture import collectives, modules, torch_private
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS, Flattened
 from tracemodel.capture.invocation import Invocation, OpenCall, Seen
 from tracemodel.capture.keeping import Place, keeper_for
@@ -18,10 +18,9 @@ from tracemodel.capture.operator_names import Operator
 from tracemodel.capture.options import Options
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.values import ValueRecorder
-from tracemodel.log.errors import NonFiniteError
 from tracemodel.log.forms import TENSOR, Form
 from tracemodel.log.log import Log
-from tracemodel.log.rows import NONE, CallFlag, Failure, Role
+from tracemodel.log.rows import NONE, CallFlag, Role
 
 _NOT_READ = "The values of weights are not recorded by default. Trace again with params=True."
 _UNINITIALIZED = "It was uninitialized memory, whose content means nothing."
@@ -110,19 +109,6 @@ class CallWriter:
 
     def add_flag(self, row: int, flag: CallFlag) -> None:
         self._log.calls.set(row, "flags", self._log.calls[row].flags | flag)
-
-    def failure(self, error: BaseException, stack: int, origin: int) -> Failure:
-        """An account of an exception whose traceback continues `stack`."""
-        interrupt = not isinstance(error, Exception) or isinstance(error, NonFiniteError)
-        entries = evidence.entries_of(error)
-        return Failure(
-            type(error).__name__,
-            evidence.message_of(error),
-            self.stacks.record_traceback(entries, stack),
-            origin,
-            operands=() if interrupt else evidence.operands_of(entries, self.values),
-            interrupt=interrupt,
-        )
 
     def _arguments(
         self, names: ParameterNames, args: tuple[Any, ...], kwargs: dict[str, Any]

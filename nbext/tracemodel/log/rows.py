@@ -89,6 +89,15 @@ class Sharding(NamedTuple):
     placements: tuple[str, ...]
     """One for each axis of the mesh: `Shard(0)`, `Replicate()`, `Partial(sum)`."""
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether the ranks hold terms of a reduction that has yet to be carried out."""
+        return any("Partial" in placement for placement in self.placements)
+
+    @property
+    def is_replicated(self) -> bool:
+        return all(placement == "Replicate()" for placement in self.placements)
+
 
 class Signature(NamedTuple):
     """What is known of a tensor without reading it."""

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.replay.freezing import TooLarge, freeze
 from tracemodel.replay.reaching import is_parameter
-from tracemodel.replay.stamping import Stamp, fingerprint_of, stamp_of
+from tracemodel.replay.stamping import Stamp, stamp_of
 from tracemodel.replay.state import Uncopied, Weight
 from tracemodel.replay.surveying import Key
 from tracemodel.replay.tensors import KeptTensor, TensorKeeping

@@ -7,13 +7,14 @@ from collections.abc import Container
 from torch import Tensor, nn
 
 from tracemodel.capture import torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.capture.modules import joined
 from tracemodel.replay import restoring
 from tracemodel.replay.code_reading import Code, code_of
 from tracemodel.replay.copying import LARGEST_OBJECT
 from tracemodel.replay.freezing import Frozen, freeze, is_same_part
 from tracemodel.replay.history import History
-from tracemodel.replay.stamping import Stamp, fingerprint_of, stamp_of
+from tracemodel.replay.stamping import Stamp, stamp_of
 from tracemodel.replay.state import State, Uncopied, Weight
 from tracemodel.replay.tensors import KeptTensor
 

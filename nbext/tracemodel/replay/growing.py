@@ -12,8 +12,8 @@ import xxhash
 from torch import Tensor
 
 from tracemodel.capture import on_device
+from tracemodel.capture.elements import fingerprint_of, is_on_host
 from tracemodel.log.memory import fingerprint_bytes, memory_of
-from tracemodel.replay.stamping import are_on_host, fingerprint_of
 
 _MOST_RUNS = 4096
 
@@ -51,10 +51,8 @@ def hashes_of(growths: list[Growth]) -> list[tuple[int, int]]:
         results = map(on_device.fingerprint, (*map(Growth.start, growths), *tensors))
         hashes = [on_device.as_unsigned(one) for [one] in on_device.fetch(list(results))]
         return list(zip(hashes[: len(tensors)], hashes[len(tensors) :], strict=True))
-    is_usual = are_on_host(tensors)
     return [
-        _hashes_by_run(one) if is_usual or are_on_host([one.tensor]) else _fingerprints(one)
-        for one in growths
+        _hashes_by_run(one) if is_on_host(one.tensor) else _fingerprints(one) for one in growths
     ]
 
 

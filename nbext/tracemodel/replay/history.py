@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracemodel.capture import elements, torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.capture.torch_private import version_of
 from tracemodel.replay import surveying
 from tracemodel.replay.code_reading import Code, codes_of
 from tracemodel.replay.copying import Copier
 from tracemodel.replay.freezing import Frozen
-from tracemodel.replay.stamping import fingerprint_of, stamps_of
+from tracemodel.replay.stamping import stamp_of
 from tracemodel.replay.state import Stamps, State
 from tracemodel.replay.surveying import Attributes, Key, Layout, Tree
 from tracemodel.replay.tensors import TensorKeeping
@@ -115,7 +116,7 @@ class History:
         elif is_unwritten and before.stamps.layout == layout and not before.has_lazy_weights:
             return before.stamps
         is_present = [one is not None for one in slots]
-        return Stamps(layout, is_present, stamps_of(weights), frozenset(map(type, weights)))
+        return Stamps(layout, is_present, [*map(stamp_of, weights)], frozenset(map(type, weights)))
 
     def _note(
         self, tree: Tree, modules: list[nn.Module], stamps: Stamps, tensors: TensorKeeping

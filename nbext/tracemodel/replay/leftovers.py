@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tracemodel.capture import torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.capture.modules import joined
 from tracemodel.log.errors import ReplayError
 from tracemodel.replay.reaching import is_plain_array, marks_of, parts_of, reachable, tensors_in
-from tracemodel.replay.stamping import fingerprint_of, stamp_of
+from tracemodel.replay.stamping import stamp_of
 
 _METADATA = frozenset({"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device"})
 

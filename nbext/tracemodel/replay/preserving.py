@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import elements, torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.log.errors import ReplayError
 from tracemodel.replay.freezing import freeze
 from tracemodel.replay.modes import random_state, set_random_state
 from tracemodel.replay.reaching import MUTABLE, content_of, is_plain_array, reachable, storage_of
-from tracemodel.replay.stamping import Stamp, fingerprint_of, stamp_of
+from tracemodel.replay.stamping import Stamp, stamp_of
 
 _ROOM_FOR_WEIGHTS = 256 << 20
 """Bytes of parameters that are copied with no sign that the call writes to them."""

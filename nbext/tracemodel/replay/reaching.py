@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from tracemodel.capture import elements, torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.capture.modules import joined
 from tracemodel.capture.surroundings import attributes_of
 from tracemodel.capture.torch_private import version_of
 from tracemodel.log.memory import fingerprint_bytes
-from tracemodel.replay.stamping import fingerprint_of
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 MUTABLE = (dict, list, set, deque)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import elements, torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.capture.flattening import Flattened
 from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.log import Log
@@ -24,7 +25,6 @@ from tracemodel.replay.reaching import tensors_in
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.reviving import TensorRevival
 from tracemodel.replay.snapshots import Snapshot
-from tracemodel.replay.stamping import fingerprint_of
 
 
 class Scene(NamedTuple):

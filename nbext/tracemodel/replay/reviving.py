@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tracemodel.capture import elements
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
-from tracemodel.replay.stamping import fingerprint_of
 from tracemodel.replay.tensors import KeptTensor, Memory, Piece
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import elements, torch_private
+from tracemodel.capture.elements import is_on_host
 from tracemodel.capture.keeping import Place
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.log import Log
@@ -20,7 +21,6 @@ from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.log.rows import NONE
 from tracemodel.replay.growing import Growth, hashes_of, longer_axis
 from tracemodel.replay.reaching import SCALARS, is_parameter
-from tracemodel.replay.stamping import are_on_host
 
 ALIGNMENT = 64
 _LARGEST_STACKED = 1 << 16
@@ -100,7 +100,10 @@ class TensorKeeping:
 
     def can_reuse(self, kept: list[KeptTensor], tensors: list[Tensor]) -> bool:
         """Whether each tensor is still as it was kept, and shares no memory with a new copy."""
-        if not (are_on_host(tensors) and [*map(_signature, tensors)] == [*map(_signature, kept)]):
+        if not (
+            all(map(is_on_host, tensors))
+            and [*map(_signature, tensors)] == [*map(_signature, kept)]
+        ):
             return False
         fingerprints = map(fingerprint_bytes, map(memory_of, tensors))
         if list(fingerprints) != [one.fingerprint for one in kept]:

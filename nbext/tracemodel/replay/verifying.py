@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import modules, torch_private
+from tracemodel.capture.elements import fingerprint_of
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.rows import Role
 from tracemodel.replay import code_reading, edits, rerun, restoring
@@ -21,7 +22,7 @@ from tracemodel.replay.preserving import Backup
 from tracemodel.replay.reaching import changed_since, marks_of
 from tracemodel.replay.recording import Recording
 from tracemodel.replay.snapshots import Snapshot
-from tracemodel.replay.stamping import fingerprint_of, is_stamped_whole
+from tracemodel.replay.stamping import is_stamped_whole
 from tracemodel.replay.state import Uncopied, stand_ins
 from tracemodel.replay.substituting import run_instead
 from tracemodel.replay.visiting import Visit, visit

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.tolerance import Tolerance, is_fill
-from tracemodel.analysis.subtrees import Numbers
 
 _CHUNK = 1 << 18
 _MOST_ARRANGEMENTS = 6
@@ -135,13 +135,13 @@ def without_padding(tensor: Tensor, kept: Tensor) -> Tensor | None:
     return None
 
 
-def _chunks(tensor: Tensor) -> Iterator[Numbers]:
+def _chunks(tensor: Tensor) -> Iterator[Column]:
     flat, dtype = tensor.reshape(-1), torch.complex128 if tensor.is_complex() else torch.float64
     for start in range(0, len(flat), _CHUNK):
         yield flat[start : start + _CHUNK].to(dtype).numpy()
 
 
-def _comparable(left: Numbers, right: Numbers, skip_fills: bool) -> tuple[Numbers, Numbers, int]:
+def _comparable(left: Column, right: Column, skip_fills: bool) -> tuple[Column, Column, int]:
     """The elements that are finite on both sides, and how many of the others differ."""
     if skip_fills:
         wanted = ~(is_fill(left.real) & is_fill(right.real))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.checking.every_row import check_rows
 from tracemodel.analysis.comparison.locating.culprit import locate
 from tracemodel.analysis.comparison.locating.index import RowIndex
@@ -16,7 +17,6 @@ from tracemodel.analysis.comparison.pairing.tensors import match_tensors
 from tracemodel.analysis.comparison.rows import Culprit, Pairs, Status
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
-from tracemodel.analysis.subtrees import Numbers
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Outcome:
     reference: Side
     candidate: Side
     pairs: Pairs
-    statuses: Numbers
+    statuses: Column
     """By pair: a `Status`."""
-    errors: Numbers
+    errors: Column
     """By pair: the largest relative error of an output; NaN if none was compared."""
-    rows: Numbers
+    rows: Column
     """A `ROW` for each pair of tensors, in the order in which they arose."""
     culprit: Culprit | None
     steps: tuple[int, int]
@@ -36,11 +36,11 @@ class Outcome:
     tolerance: Tolerance | None
     """The one that the user gave."""
 
-    def sides(self) -> tuple[tuple[Side, Numbers], tuple[Side, Numbers]]:
+    def sides(self) -> tuple[tuple[Side, Column], tuple[Side, Column]]:
         """The reference and the candidate, each with its call in every pair."""
         return (self.reference, self.pairs.reference), (self.candidate, self.pairs.candidate)
 
-    def unpaired(self) -> list[Numbers]:
+    def unpaired(self) -> list[Column]:
         """Each side's calls without a counterpart. Operators count only if both have some."""
         has_operators = self.reference.is_op.any() and self.candidate.is_op.any()
         found = []
@@ -71,7 +71,7 @@ def compare_sides(
     )
 
 
-def _coverage(side: Side, paired: Numbers, compared: Numbers) -> tuple[int, int]:
+def _coverage(side: Side, paired: Column, compared: Column) -> tuple[int, int]:
     is_layer = side.is_leaf & (~side.is_op | side.is_op.all())
     if (is_layer & (side.own_weights > 0)).any():
         is_layer &= side.own_weights > 0

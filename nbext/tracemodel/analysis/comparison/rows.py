@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tracemodel.analysis.subtrees import Numbers
+from tracemodel.analysis.columns import Column
 from tracemodel.log.rows import NONE
 
 
@@ -16,15 +16,15 @@ from tracemodel.log.rows import NONE
 class Pairs:
     """One cell for each pair of calls, in the order in which the reference entered them."""
 
-    reference: Numbers
-    candidate: Numbers
-    parent: Numbers
+    reference: Column
+    candidate: Column
+    parent: Column
     """The nearest pair that holds both calls, or `NONE`."""
-    same_code: Numbers
+    same_code: Column
     """Whether both are of one class and called the same classes."""
-    is_final: Numbers
+    is_final: Column
     """Whether both are whole models, whose results are what the user gets."""
-    is_inner_op: Numbers
+    is_inner_op: Column
     """Whether both are operators within a paired module, which only narrow its divergence down."""
 
     def __len__(self) -> int:

@@ -8,8 +8,9 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.tolerance import is_fill, roundoff_of
-from tracemodel.analysis.subtrees import Numbers, Subtrees
+from tracemodel.analysis.subtrees import Subtrees
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, CallFlag, Role, Signature, Site
 
@@ -47,22 +48,22 @@ class Side:
         self.fingerprints = np.append(log.values.column("fingerprint"), np.uint64(0))
         self.statistics, self.sizes, self.peaks = self._summaries()
 
-    def by_signature(self, describe: Callable[[Signature], object], unknown: object) -> Numbers:
+    def by_signature(self, describe: Callable[[Signature], object], unknown: object) -> Column:
         """One cell for each value."""
-        cells: Numbers = np.array([*map(describe, self.log.signatures), unknown])[self._signatures]
+        cells: Column = np.array([*map(describe, self.log.signatures), unknown])[self._signatures]
         return cells
 
-    def by_site(self, test: Callable[[Site], bool]) -> Numbers:
+    def by_site(self, test: Callable[[Site], bool]) -> Column:
         """One cell for each call."""
-        cells: Numbers = np.array([*map(test, self.log.sites)], bool)[self.sites]
+        cells: Column = np.array([*map(test, self.log.sites)], bool)[self.sites]
         return cells
 
-    def values_in(self, rows: Numbers) -> Numbers:
+    def values_in(self, rows: Column) -> Column:
         """This side's value in each row; `NONE` for a missing gradient."""
         slots = rows[self.label]
         return np.where(slots == NONE, NONE, self.values[slots])
 
-    def counts(self, name: str) -> Numbers:
+    def counts(self, name: str) -> Column:
         """One of the summaries' counts, for each value."""
         return np.append(self.log.values.column(name), NONE)
 
@@ -75,17 +76,17 @@ class Side:
     def contains(self, outer: int, inner: int) -> bool:
         return bool(self.enters[outer] <= self.enters[inner] < self.exits[outer])
 
-    def subtree_sums(self, amounts: Numbers) -> Numbers:
+    def subtree_sums(self, amounts: Column) -> Column:
         """For each call, the sum of `amounts` over itself and all the calls within it."""
         totals = np.zeros(2 * len(amounts) + 1, amounts.dtype)
         totals[self.enters + 1] = amounts
         np.cumsum(totals, out=totals)
-        sums: Numbers = totals[self.exits] - totals[self.enters]
+        sums: Column = totals[self.exits] - totals[self.enters]
         return sums
 
-    def holds_any(self, calls: Numbers) -> Numbers:
+    def holds_any(self, calls: Column) -> Column:
         """By call: whether it is one of `calls`, or has one within it."""
-        holds: Numbers = self.subtree_sums(np.bincount(calls, minlength=len(self.sites))) > 0
+        holds: Column = self.subtree_sums(np.bincount(calls, minlength=len(self.sites))) > 0
         return holds
 
     def main_result(self, call: int) -> int:
@@ -98,7 +99,7 @@ class Side:
             ),
         )
 
-    def source_sizes(self, slots: Numbers) -> Numbers:
+    def source_sizes(self, slots: Column) -> Column:
         """The typical magnitude of what each tensor was computed from, or NaN."""
         calls = self.owners[slots]
         inputs = self.main_inputs[calls]
@@ -111,7 +112,7 @@ class Side:
         return np.where(self.roles[slots] == Role.GRAD, arriving, sizes)
 
     @cached_property
-    def _output_gradients(self) -> Numbers:
+    def _output_gradients(self) -> Column:
         slots = np.flatnonzero(self.roles == Role.GRAD)
         slots = slots[self.roles[self.gradient_of[slots]] == Role.OUTPUT]
         return np.append(self._last_of_each_call(slots), NONE)
@@ -122,41 +123,41 @@ class Side:
         return bool(self.fingerprints.any())
 
     @cached_property
-    def is_model(self) -> Numbers:
+    def is_model(self) -> Column:
         """By call: whether it is an outermost call of a whole model."""
         is_whole = self.by_site(lambda site: not site.path)
-        is_model: Numbers = is_whole & (self.parents == NONE) & ~self.is_op
+        is_model: Column = is_whole & (self.parents == NONE) & ~self.is_op
         return is_model
 
     @cached_property
-    def may_center(self) -> Numbers:
+    def may_center(self) -> Column:
         """By call: whether it may be a norm that subtracts a mean, going by class or weights."""
         is_norm = self.by_site(lambda site: "Norm" in site.type)
         is_rms = self.by_site(lambda site: "RMS" in site.type.upper())
         is_vector = self.by_signature(lambda one: len(one.shape or ()) == 1, False)[self.values]
         owners = self.owners[is_vector & (self.roles == Role.PARAMETER)]
         is_norm |= np.bincount(owners, minlength=len(self.sites)) == 2
-        may_center: Numbers = is_norm & ~is_rms & self.is_leaf & ~self.is_op
+        may_center: Column = is_norm & ~is_rms & self.is_leaf & ~self.is_op
         return may_center
 
     @cached_property
-    def gradient_of(self) -> Numbers:
+    def gradient_of(self) -> Column:
         return self.log.slots.column("grad_of")
 
     @cached_property
-    def non_finite_counts(self) -> Numbers:
+    def non_finite_counts(self) -> Column:
         """By value: the counts of NaN and of Inf. A shard's say nothing of the whole."""
         return np.where(self.is_sharded, NONE, [self.counts("nan"), self.counts("inf")])
 
     @cached_property
-    def is_mask(self) -> Numbers:
+    def is_mask(self) -> Column:
         """By value: whether it is boolean, or holds a number that stands for "masked out"."""
         is_bool = self.by_signature(lambda one: one.dtype == "bool", False)
-        masks: Numbers = is_bool | is_fill(self.statistics[3]) | (self.counts("negative_inf") > 0)
+        masks: Column = is_bool | is_fill(self.statistics[3]) | (self.counts("negative_inf") > 0)
         return masks
 
     @cached_property
-    def main_inputs(self) -> Numbers:
+    def main_inputs(self) -> Column:
         """By call: the value of its largest input, preferring activations to masks and indices."""
         slots = np.flatnonzero(self.roles == Role.INPUT)
         values = self.values[slots]
@@ -167,12 +168,12 @@ class Side:
         return self._last_of_each_call(slots[order])
 
     @cached_property
-    def main_outputs(self) -> Numbers:
+    def main_outputs(self) -> Column:
         """By call: the value of its first output."""
         return self._last_of_each_call(np.flatnonzero(self.roles == Role.OUTPUT)[::-1])
 
     @cached_property
-    def own_weights(self) -> Numbers:
+    def own_weights(self) -> Column:
         """By call: how many weights it has. Biases are left out, as a port may lack them."""
         slots = np.flatnonzero(self.roles == Role.PARAMETER)
         values = self.values[slots]
@@ -183,13 +184,13 @@ class Side:
         return np.maximum(matrices, largest)
 
     @cached_property
-    def passes_through(self) -> Numbers:
+    def passes_through(self) -> Column:
         """By call: whether it returned its input, as dropout does in evaluation."""
-        same: Numbers = (self.main_inputs == self.main_outputs) & (self.main_outputs != NONE)
+        same: Column = (self.main_inputs == self.main_outputs) & (self.main_outputs != NONE)
         return same
 
     @cached_property
-    def roundoffs(self) -> Numbers:
+    def roundoffs(self) -> Column:
         """By call: the coarsest rounding among its tensors and autocast."""
         coarsest = np.zeros(len(self.sites))
         by_value = self.by_signature(lambda one: roundoff_of(one.dtype), 0.0)
@@ -200,18 +201,18 @@ class Side:
         return coarsest
 
     @cached_property
-    def angle_errors(self) -> Numbers:
+    def angle_errors(self) -> Column:
         """By call: a rounded buffer's error times the largest position, as in rotary embeddings."""
         buffers, positions = np.zeros((2, len(self.sites)))
         rounding = self.by_signature(lambda one: roundoff_of(one.dtype), 0.0)[self.values]
         np.maximum.at(buffers, self.owners, rounding * (self.roles == Role.BUFFER))
         is_position = (self.roles == Role.INPUT) & (rounding == 0)
         np.fmax.at(positions, self.owners[is_position], self.peaks[self.values[is_position]])
-        errors: Numbers = np.minimum(buffers * positions / 16, 0.4) * (self.own_weights == 0)
+        errors: Column = np.minimum(buffers * positions / 16, 0.4) * (self.own_weights == 0)
         return errors
 
     @cached_property
-    def crashed(self) -> Numbers:
+    def crashed(self) -> Column:
         """By call: whether an exception that no module caught left it."""
         crashed, origins = np.zeros(len(self.sites), bool), set(self.log.crashes)
         for call, failure in self.log.failures.items():
@@ -219,12 +220,12 @@ class Side:
                 crashed[call] = True
         return crashed
 
-    def _last_of_each_call(self, slots: Numbers) -> Numbers:
+    def _last_of_each_call(self, slots: Column) -> Column:
         values = np.full(len(self.sites), NONE, np.int32)
         values[self.owners[slots]] = self.values[slots]
         return values
 
-    def _summaries(self) -> tuple[Numbers, Numbers, Numbers]:
+    def _summaries(self) -> tuple[Column, Column, Column]:
         """Mean, std, root mean square, min and max; a typical magnitude; the largest one."""
         mean, std, norm, least, greatest = (
             np.append(self.log.values.column(name), np.nan)
@@ -240,19 +241,19 @@ class Side:
 
 
 def summary_distance(
-    reference: Side, candidate: Side, left: Numbers, right: Numbers, *, extremes: bool = True
-) -> Numbers:
+    reference: Side, candidate: Side, left: Column, right: Column, *, extremes: bool = True
+) -> Column:
     """How far apart the summaries of values are, relative to their size. NaN if unknown."""
     size = np.fmax(reference.sizes[left], candidate.sizes[right]) + 1e-300
     peak = np.fmax(reference.peaks[left], candidate.peaks[right]) + 1e-300
-    distance: Numbers = np.full(size.shape, np.nan)
+    distance: Column = np.full(size.shape, np.nan)
     for row, scale in enumerate((size, size, size, peak, peak) if extremes else (size,) * 3):
         gap = np.abs(reference.statistics[row][left] - candidate.statistics[row][right])
         distance = np.fmax(distance, gap / scale)
     return distance
 
 
-def _clock(parents: Numbers, sizes: Numbers) -> tuple[Numbers, Numbers]:
+def _clock(parents: Column, sizes: Column) -> tuple[Column, Column]:
     """When each call begins and ends, on a clock that ticks at both and runs threads in turn."""
     order = np.argsort(parents, kind="stable")
     ticks = 2 * (np.cumsum(sizes[order], dtype=np.int32) - sizes[order])
@@ -274,5 +275,4 @@ def _numel(signature: Signature) -> int:
 
 def _is_sharded(signature: Signature) -> bool:
     """Whether the summary is of a part, and so says nothing of the whole."""
-    placements = signature.sharding.placements if signature.sharding else ()
-    return any(not one.startswith("Replicate") for one in placements)
+    return signature.sharding is not None and not signature.sharding.is_replicated

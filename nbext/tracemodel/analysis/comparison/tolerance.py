@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tracemodel.analysis.subtrees import Numbers
+from tracemodel.analysis.columns import Column
 
 SINGLE = 2.0**-24
 """The roundoff of float32."""
@@ -54,10 +54,10 @@ def allowed_stretch(carried: float, roundoff: float) -> float:
     return 2 * carried + 8 * roundoff
 
 
-def is_fill(elements: Numbers) -> Numbers:
+def is_fill(elements: Column) -> Column:
     """Whether each is one of the numbers that masks use in place of minus infinity."""
     half_minimum = (elements >= -65504) & (elements <= -65000)
-    fills: Numbers = (elements <= -9e8) | half_minimum | (elements == -1e4) | (elements == -9984)
+    fills: Column = (elements <= -9e8) | half_minimum | (elements == -1e4) | (elements == -9984)
     return fills
 
 

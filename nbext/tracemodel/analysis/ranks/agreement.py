@@ -65,9 +65,9 @@ def _spread_and_outliers(
 
 
 def _spread_of(sharding: Sharding) -> Spread:
-    if any("Partial" in placement for placement in sharding.placements):
+    if sharding.is_partial:
         return "partial"
-    return "replicated" if set(sharding.placements) == {"Replicate()"} else "sharded"
+    return "replicated" if sharding.is_replicated else "sharded"
 
 
 def _replicas(sharding: Sharding, contents: dict[int, int]) -> list[dict[int, int]]:

@@ -99,7 +99,7 @@ class _Merger:
         if not all(rank in pieces for rank in ranks):
             return self.unknown()
         parts = [pieces[rank] for rank in ranks]
-        is_partial = any("Partial" in placement for placement in sharding.placements)
+        is_partial = sharding.is_partial
         read = partial(shards.whole, self._log, slot, self._peers.__getitem__)
         return self._add(parts, sharding.global_shape, read, is_partial=is_partial)
 

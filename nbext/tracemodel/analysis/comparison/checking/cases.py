@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side, summary_distance
 from tracemodel.analysis.comparison.tolerance import SINGLE
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.rows import NONE, SOME, Role
 
 _BATCH = 4096
@@ -62,8 +62,8 @@ class Cases:
         reference: Side,
         candidate: Side,
         pairs: Pairs,
-        rows: Numbers,
-        predicted: Numbers,
+        rows: Column,
+        predicted: Column,
         *,
         is_exact: bool,
     ) -> None:
@@ -75,13 +75,13 @@ class Cases:
             _bits_differ(reference, candidate, rows) if is_exact else np.zeros(len(rows), bool)
         )
 
-    def of(self, chosen: Numbers) -> Iterator[Case]:
+    def of(self, chosen: Column) -> Iterator[Case]:
         for batch in np.array_split(chosen, len(chosen) // _BATCH + 1):
             columns = self._of_values(batch) | self._of_calls(self._rows[batch])
             cells = (columns[name].tolist() for name in Case._fields)
             yield from map(Case._make, zip(*cells, strict=True))
 
-    def _of_values(self, batch: Numbers) -> dict[str, Numbers]:
+    def _of_values(self, batch: Column) -> dict[str, Column]:
         (reference, candidate), rows = self._sides, self._rows[batch]
         left, right = reference.values_in(rows), candidate.values_in(rows)
         has_mask = reference.is_mask[left] | candidate.is_mask[right]
@@ -103,7 +103,7 @@ class Cases:
             "has_mask": has_mask,
         }
 
-    def _of_calls(self, rows: Numbers) -> dict[str, Numbers]:
+    def _of_calls(self, rows: Column) -> dict[str, Column]:
         (reference, candidate), pairs = self._sides, self._pairs
         pair, roles = rows["pair"], rows["role"]
         ours, theirs = pairs.reference[pair], pairs.candidate[pair]
@@ -119,17 +119,17 @@ class Cases:
         }
 
 
-def _roundoffs(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+def _roundoffs(reference: Side, candidate: Side, pairs: Pairs, rows: Column) -> Column:
     """By row: the coarsest precision so far, which a cast back to float32 does not undo."""
     by_pair = np.maximum(reference.roundoffs[pairs.reference], candidate.roundoffs[pairs.candidate])
     # Code outside torch often computes in float32 whatever it is given.
     is_torch = reference.by_site(lambda site: site.qualified_name.startswith("torch."))
     floors = np.where(pairs.same_code & is_torch[pairs.reference], 0, SINGLE)[rows["pair"]]
-    roundoffs: Numbers = np.maximum(np.maximum.accumulate(by_pair[rows["pair"]]), floors)
+    roundoffs: Column = np.maximum(np.maximum.accumulate(by_pair[rows["pair"]]), floors)
     return roundoffs
 
 
-def _bits_differ(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
+def _bits_differ(reference: Side, candidate: Side, rows: Column) -> Column:
     """Whether fingerprints prove it. Each kind of device has its own hash, and -0 equals 0."""
     fingerprints, kinds, is_plain = [], [], []
     for side in (reference, candidate):
@@ -142,12 +142,12 @@ def _bits_differ(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
         kinds.append(kind[values])
         is_plain.append((is_exact & ~side.is_sharded & (side.fingerprints != 0))[values])
     is_comparable = (kinds[0] == kinds[1]) & is_plain[0] & is_plain[1]
-    differ: Numbers = is_comparable & (fingerprints[0] != fingerprints[1])
+    differ: Column = is_comparable & (fingerprints[0] != fingerprints[1])
     return differ
 
 
-def _count_differs(ours: Numbers, theirs: Numbers) -> Numbers:
+def _count_differs(ours: Column, theirs: Column) -> Column:
     is_vague = (ours == SOME) | (theirs == SOME)
     differs = np.where(is_vague, (ours > 0) != (theirs > 0), ours != theirs)
-    known: Numbers = differs & (ours != NONE) & (theirs != NONE)
+    known: Column = differs & (ours != NONE) & (theirs != NONE)
     return known

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.checking.cases import Cases
 from tracemodel.analysis.comparison.checking.known_changes import predicted_errors
 from tracemodel.analysis.comparison.checking.one_row import Checker, Result
@@ -11,7 +12,7 @@ from tracemodel.analysis.comparison.checking.reading import Reader
 from tracemodel.analysis.comparison.rows import Basis, Pairs, State
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import Tolerance
-from tracemodel.analysis.subtrees import Numbers, mix
+from tracemodel.analysis.subtrees import mix
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE, Role, Signature
 
@@ -19,7 +20,7 @@ _RESULTS = list(Result._fields)
 
 
 def check_rows(
-    reference: Side, candidate: Side, pairs: Pairs, rows: Numbers, tolerance: Tolerance | None
+    reference: Side, candidate: Side, pairs: Pairs, rows: Column, tolerance: Tolerance | None
 ) -> None:
     is_settled = _settle_without_reading(reference, candidate, rows)
     is_misshapen = _is_misshapen(reference, candidate, pairs, rows)
@@ -39,12 +40,12 @@ def check_rows(
         rows[name][open_rows] = rows[name][open_rows[originals]]
 
 
-def _fill(rows: Numbers, chosen: Numbers, result: Result) -> None:
+def _fill(rows: Column, chosen: Column, result: Result) -> None:
     for name, cell in zip(_RESULTS, result, strict=True):
         rows[name][chosen] = cell
 
 
-def _settle_without_reading(reference: Side, candidate: Side, rows: Numbers) -> Numbers:
+def _settle_without_reading(reference: Side, candidate: Side, rows: Column) -> Column:
     """Fill in the rows with equal fingerprints or without two tensors, and mark them."""
     left, right = reference.values_in(rows), candidate.values_in(rows)
     dtypes = [side.by_signature(lambda one: hash(one.dtype), 0) for side in (reference, candidate)]
@@ -58,11 +59,11 @@ def _settle_without_reading(reference: Side, candidate: Side, rows: Numbers) -> 
     rows["state"][is_missing & ~is_zero] = State.DIFFERS
     is_unread = (reference.counts("note") != NONE)[left] | (candidate.counts("note") != NONE)[right]
     is_unread &= np.isnan(reference.sizes)[left] | np.isnan(candidate.sizes)[right]
-    settled: Numbers = is_equal | is_missing | (is_unread & same_size)
+    settled: Column = is_equal | is_missing | (is_unread & same_size)
     return settled
 
 
-def _is_misshapen(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+def _is_misshapen(reference: Side, candidate: Side, pairs: Pairs, rows: Column) -> Column:
     """By row: other code may reshape its output, but not the same code given the same shape."""
     ours, theirs = reference.by_signature(_shape_hash, 0), candidate.by_signature(_shape_hash, 0)
     same_input = (
@@ -71,7 +72,7 @@ def _is_misshapen(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers)
     )
     is_bound = (pairs.same_code & same_input)[rows["pair"]] & (rows["role"] == Role.OUTPUT)
     left, right = ours[reference.values_in(rows)], theirs[candidate.values_in(rows)]
-    misshapen: Numbers = is_bound & (left != right) & (left != 0) & (right != 0)
+    misshapen: Column = is_bound & (left != right) & (left != 0) & (right != 0)
     return misshapen
 
 
@@ -80,8 +81,8 @@ def _shape_hash(signature: Signature) -> int:
 
 
 def _first_alike(
-    reference: Side, candidate: Side, pairs: Pairs, rows: Numbers, predicted: Numbers
-) -> Numbers:
+    reference: Side, candidate: Side, pairs: Pairs, rows: Column, predicted: Column
+) -> Column:
     """By row: the first with the same values, since an output and an input are checked once."""
     # A changed block returns its last layer's output, which that layer's result must not settle.
     is_changed_block = np.isinf(predicted) & ~reference.is_leaf[pairs.reference]
@@ -89,5 +90,5 @@ def _first_alike(
     kinds = 2 * is_apart + pairs.is_inner_op[rows["pair"]]
     keys = mix(mix(reference.values_in(rows), candidate.values_in(rows)), kinds)
     _, first, repeats = np.unique(keys, return_index=True, return_inverse=True)
-    originals: Numbers = first[repeats]
+    originals: Column = first[repeats]
     return originals

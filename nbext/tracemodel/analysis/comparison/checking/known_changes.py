@@ -6,16 +6,17 @@ import math
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side
 from tracemodel.analysis.comparison.tolerance import epsilon_gap
-from tracemodel.analysis.subtrees import Numbers, mix
+from tracemodel.analysis.subtrees import mix
 from tracemodel.log.rows import Role
 
 _FACTORS = frozenset({"scale", "scaling", "multiplier", "factor", "slope", "theta", "temperature"})
 
 
-def predicted_errors(reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> Numbers:
+def predicted_errors(reference: Side, candidate: Side, pairs: Pairs, rows: Column) -> Column:
     """By pair: the relative error that its settings predict; infinite if of unknown size."""
     ours, theirs = reference.sites[pairs.reference], candidate.sites[pairs.candidate]
     _, first, repeats = np.unique(mix(ours, theirs), return_index=True, return_inverse=True)
@@ -32,11 +33,11 @@ def predicted_errors(reference: Side, candidate: Side, pairs: Pairs, rows: Numbe
     return np.where(is_changed & pairs.same_code & reference.is_native, np.inf, effects)
 
 
-def _with_lone_parameter(side: Side, matched: Numbers) -> Numbers:
+def _with_lone_parameter(side: Side, matched: Column) -> Column:
     """The layers with a parameter that has no counterpart, and is known not to be zero."""
     slots = np.flatnonzero((side.roles == Role.PARAMETER) & (side.peaks[side.values] > 0))
     owners = side.owners[slots[~np.isin(slots, matched)]]
-    layers: Numbers = owners[side.is_leaf[owners]]
+    layers: Column = owners[side.is_leaf[owners]]
     return layers
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.locating.index import RowIndex
 from tracemodel.analysis.comparison.rows import Basis, Culprit, State
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.rows import NONE, Role
 
 
@@ -36,16 +36,16 @@ def first_in_backward(index: RowIndex) -> Culprit | None:
     return Culprit("gradient", int(pair[row]), row)
 
 
-def _is_of_output(index: RowIndex, gradients: Numbers) -> Numbers:
+def _is_of_output(index: RowIndex, gradients: Column) -> Column:
     ours, theirs = (
         side.roles[side.gradient_of[gradients[side.label]]]
         for side in (index.reference, index.candidate)
     )
-    is_of_output: Numbers = np.where(gradients["reference"] == NONE, theirs, ours) == Role.OUTPUT
+    is_of_output: Column = np.where(gradients["reference"] == NONE, theirs, ours) == Role.OUTPUT
     return is_of_output
 
 
-def _users_of_output(index: RowIndex, row: int) -> Numbers:
+def _users_of_output(index: RowIndex, row: int) -> Column:
     """The pairs that were given the output whose gradient this is."""
     position = int(index.rows["reference"][row] == NONE)
     side = (index.reference, index.candidate)[position]
@@ -54,7 +54,7 @@ def _users_of_output(index: RowIndex, row: int) -> Numbers:
     return np.unique(users[~index.reference.passes_through[index.pairs.reference[users]]])
 
 
-def _maker_of_gradient(index: RowIndex, row: int, users: Numbers) -> Culprit:
+def _maker_of_gradient(index: RowIndex, row: int, users: Column) -> Culprit:
     """An output's gradient is made by the backward pass of whatever used that output."""
     pair, pairs = int(index.rows["pair"][row]), index.pairs
     users = users[index.enters[users] > index.exits[pair]]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.locating.backward import first_in_backward
 from tracemodel.analysis.comparison.locating.forward import origin_of
 from tracemodel.analysis.comparison.locating.harmless import is_harmless
 from tracemodel.analysis.comparison.locating.index import RowIndex
 from tracemodel.analysis.comparison.rows import Culprit, State, Status
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.rows import NONE
 
 
-def locate(index: RowIndex) -> tuple[Numbers, Culprit | None]:
+def locate(index: RowIndex) -> tuple[Column, Culprit | None]:
     """A `Status` for each pair, and the culprit if there is one."""
     statuses = _statuses(index)
     forward, backward = _first_in_forward(index, statuses), first_in_backward(index)
@@ -26,7 +26,7 @@ def locate(index: RowIndex) -> tuple[Numbers, Culprit | None]:
     return statuses, culprit
 
 
-def _statuses(index: RowIndex) -> Numbers:
+def _statuses(index: RowIndex) -> Column:
     differs = (index.output_states > State.AGREES) | index.one_crashed
     holds_one = np.isin(np.arange(len(differs)), index.pairs.parent[differs])
     inherits = differs & ((index.input_states > State.AGREES) | holds_one)
@@ -34,7 +34,7 @@ def _statuses(index: RowIndex) -> Numbers:
     return np.select(cases, [Status.INHERITS, Status.DIVERGES, Status.AGREES]).astype(np.uint8)
 
 
-def _first_in_forward(index: RowIndex, statuses: Numbers) -> Culprit | None:
+def _first_in_forward(index: RowIndex, statuses: Column) -> Culprit | None:
     """Marks the harmless differences that come before it."""
     differing = np.flatnonzero((statuses >= Status.INHERITS) & ~index.pairs.is_inner_op)
     for pair in differing[np.argsort(index.exits[differing])].tolist():
@@ -44,7 +44,7 @@ def _first_in_forward(index: RowIndex, statuses: Numbers) -> Culprit | None:
     return None
 
 
-def _with_operator(index: RowIndex, statuses: Numbers, culprit: Culprit) -> Culprit:
+def _with_operator(index: RowIndex, statuses: Column, culprit: Culprit) -> Culprit:
     """Operators only narrow down a module's divergence: many are too sensitive to judge."""
     children = index.children[culprit.pair]
     if culprit.kind == "input" or len(children) < 2:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.locating.index import RowIndex
 from tracemodel.analysis.comparison.rows import Culprit, State
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.rows import NONE, Role
 
 
@@ -27,7 +27,7 @@ def origin_of(index: RowIndex, pair: int) -> Culprit:
     return _at_model_input(index, culprit.pair) or _at_earliest_child(index, culprit)
 
 
-def _same_tensors(index: RowIndex, row: int, role: Role) -> Numbers:
+def _same_tensors(index: RowIndex, row: int, role: Role) -> Column:
     """The rows with a role that hold the same two values as this one."""
     ours, theirs = index.values
     rows = index.sightings(ours[row], role)

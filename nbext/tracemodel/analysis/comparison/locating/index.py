@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.rows import Pairs, State
 from tracemodel.analysis.comparison.side import Side
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.index import Groups
 from tracemodel.log.rows import NONE, Role
 
@@ -16,7 +16,7 @@ from tracemodel.log.rows import NONE, Role
 class RowIndex:
     """Arrays are by pair unless they say otherwise. Side 0 is the reference."""
 
-    def __init__(self, reference: Side, candidate: Side, pairs: Pairs, rows: Numbers) -> None:
+    def __init__(self, reference: Side, candidate: Side, pairs: Pairs, rows: Column) -> None:
         self.reference, self.candidate, self.pairs, self.rows = reference, candidate, pairs, rows
         self.enters = reference.enters[pairs.reference]
         self.exits = reference.exits[pairs.reference]
@@ -31,7 +31,7 @@ class RowIndex:
         """The largest relative error of an output, or NaN."""
 
     @cached_property
-    def values(self) -> tuple[Numbers, Numbers]:
+    def values(self) -> tuple[Column, Column]:
         """By side and row."""
         rows = self.rows
         return self.reference.values[rows["reference"]], self.candidate.values[rows["candidate"]]
@@ -41,14 +41,14 @@ class RowIndex:
         return Groups(self.pairs.parent)
 
     @cached_property
-    def layers(self) -> Numbers:
+    def layers(self) -> Column:
         """The pairs of calls that have weights and no children."""
         return np.flatnonzero(self.is_layer)
 
     @cached_property
-    def layer_starts(self) -> Numbers:
+    def layer_starts(self) -> Column:
         """When each of `layers` begins."""
-        starts: Numbers = self.enters[self.layers]
+        starts: Column = self.enters[self.layers]
         return starts
 
     @cached_property
@@ -61,7 +61,7 @@ class RowIndex:
     def differing(self, pair: int, role: Role) -> list[int]:
         return [row for row in self._rows_of(pair, role) if self.rows["state"][row] > State.AGREES]
 
-    def sightings(self, value: int, role: Role, side: int = 0) -> Numbers:
+    def sightings(self, value: int, role: Role, side: int = 0) -> Column:
         """The rows of modules that hold a value of one side, in order."""
         rows = self.by_value[side][value]
         is_of_module = ~self.pairs.is_inner_op[self.rows["pair"][rows]]
@@ -88,14 +88,14 @@ class RowIndex:
         chosen: list[int] = rows[self.rows["role"][rows] == role].tolist()
         return chosen
 
-    def _worst(self, role: Role, cells: Numbers) -> Numbers:
+    def _worst(self, role: Role, cells: Column) -> Column:
         worst = np.full(len(self.pairs), np.nan if cells.dtype.kind == "f" else 0, cells.dtype)
         chosen = self.rows["role"] == role
         np.fmax.at(worst, self.rows["pair"][chosen], cells[chosen])
         return worst
 
 
-def errors_of(rows: Numbers) -> Numbers:
+def errors_of(rows: Column) -> Column:
     """Infinite where tensors differ in a way that no relative error shows, such as their shape."""
     errors = rows["relative_error"]
     is_unmeasured = (rows["state"] == State.DIFFERS) & ~(errors > 0)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.side import Side, summary_distance
-from tracemodel.analysis.subtrees import Numbers, number_each
+from tracemodel.analysis.subtrees import number_each
 from tracemodel.log.rows import NONE
 
 _CLOSE = 0.03
@@ -20,11 +21,11 @@ _ANCHOR_SCORE = 40.0
 class _Likeness(NamedTuple):
     """Of each of some pairs of calls."""
 
-    score: Numbers
+    score: Column
     """0 where they cannot be counterparts."""
-    input_distance: Numbers
-    output_distance: Numbers
-    same_name: Numbers
+    input_distance: Column
+    output_distance: Column
+    same_name: Column
 
 
 class Aligner:
@@ -44,7 +45,7 @@ class Aligner:
         known = all(side.own_weights.any() for side in self._sides)
         self._weights = [side.subtree_sums(side.own_weights) * known for side in self._sides]
 
-    def align(self, left: Numbers, right: Numbers, anchors: Numbers) -> Numbers:
+    def align(self, left: Column, right: Column, anchors: Column) -> Column:
         """For each call of `left`, its counterpart's position in `right`, or `NONE`.
 
         Both lists are in order of return. `anchors` is the part of the answer that is known.
@@ -54,7 +55,7 @@ class Aligner:
             partners = self._align_once(left, right, anchors)
         return partners
 
-    def _learn_names(self, left: Numbers, right: Numbers, partners: Numbers) -> bool:
+    def _learn_names(self, left: Column, right: Column, partners: Column) -> bool:
         """Values tell that `q_proj` is `wq` until the runs part. From there on, only names can."""
         ours, theirs = left[partners != NONE], right[partners[partners != NONE]]
         distance = self._likeness(ours, theirs).output_distance
@@ -66,7 +67,7 @@ class Aligner:
         self._translations[old] = new
         return bool((old != new).any() and (distance > 1e-5).any())
 
-    def _align_once(self, left: Numbers, right: Numbers, anchors: Numbers) -> Numbers:
+    def _align_once(self, left: Column, right: Column, anchors: Column) -> Column:
         partners = anchors.copy()
         is_taken = np.isin(np.arange(len(right)), anchors)
         # Windows keep the cost linear. Each one settles its first half.
@@ -86,7 +87,7 @@ class Aligner:
         return self._with_reordered(left, right, partners, anchors != NONE)
 
     def _align_window(
-        self, left: Numbers, right: Numbers, known: Numbers, is_free: Numbers, hurry: bool
+        self, left: Column, right: Column, known: Column, is_free: Column, hurry: bool
     ) -> list[tuple[int, int]]:
         if hurry and len(left) == len(right) and is_free.all() and self._run_alike(left, right):
             return [(place, place) for place in range(len(left))]
@@ -94,15 +95,15 @@ class Aligner:
         scores[known[:, None] == np.arange(len(right))] = _ANCHOR_SCORE
         return _best_path(scores)
 
-    def _run_alike(self, left: Numbers, right: Numbers) -> bool:
+    def _run_alike(self, left: Column, right: Column) -> bool:
         reference, candidate = self._sides
         weights = self._weights[0][left] == self._weights[1][right]
         leaves = reference.is_leaf[left] == candidate.is_leaf[right]
         return bool((weights & leaves & (self._likeness(left, right).score > 0)).all())
 
     def _with_reordered(
-        self, left: Numbers, right: Numbers, partners: Numbers, is_fixed: Numbers
-    ) -> Numbers:
+        self, left: Column, right: Column, partners: Column, is_fixed: Column
+    ) -> Column:
         """Mend the pairs of calls that ran in another order, as `k, q` for `q, k`."""
         paired = np.flatnonzero(partners != NONE)
         if not len(paired):
@@ -128,7 +129,7 @@ class Aligner:
         return partners
 
     def _nearby_options(
-        self, left: Numbers, right: Numbers, partners: Numbers, errors: Numbers
+        self, left: Column, right: Column, partners: Column, errors: Column
     ) -> list[tuple[float, int, int]]:
         """Possible pairs with the same input: namesakes, then those with the nearest outputs."""
         has_namesake = (self._translations[self._names[0][left]] != NONE) & (errors >= 0)
@@ -150,7 +151,7 @@ class Aligner:
             options += zip(*(part.tolist() for part in found), strict=True)
         return sorted(options)
 
-    def _likeness(self, left: Numbers, right: Numbers) -> _Likeness:
+    def _likeness(self, left: Column, right: Column) -> _Likeness:
         reference, candidate = self._sides
         _, inputs = self._distance(reference.main_inputs[left], candidate.main_inputs[right])
         same_size, outputs = self._distance(
@@ -179,7 +180,7 @@ class Aligner:
         score = structure + same_name + same_path + _closeness(inputs) + _closeness(outputs)
         return _Likeness(score * possible, inputs, outputs, same_name & same_size & same_type)
 
-    def _distance(self, left: Numbers, right: Numbers) -> tuple[Numbers, Numbers]:
+    def _distance(self, left: Column, right: Column) -> tuple[Column, Column]:
         """Whether the values may have the same size, and how far apart their summaries are."""
         reference, candidate = self._sides
         ours, theirs = reference.numels[left], candidate.numels[right]
@@ -187,19 +188,19 @@ class Aligner:
         may_match = (ours == theirs) | (ours == NONE) | (theirs == NONE)
         return may_match, np.where(ours == theirs, distance, np.inf)
 
-    def _by_call(self, by_site: Numbers) -> tuple[Numbers, Numbers]:
+    def _by_call(self, by_site: Column) -> tuple[Column, Column]:
         reference, candidate = self._sides
         return by_site[reference.sites], by_site[candidate.sites + len(reference.log.sites)]
 
 
-def _closeness(distance: Numbers) -> Numbers:
+def _closeness(distance: Column) -> Column:
     """From 0 to 3, in quarters so that sums of scores are exact."""
     digits = -np.log10(np.clip(distance, 1e-4, 0.1)) - 1
-    rounded: Numbers = np.round(digits * 4) / 4
+    rounded: Column = np.round(digits * 4) / 4
     return rounded
 
 
-def _best_path(scores: Numbers) -> list[tuple[int, int]]:
+def _best_path(scores: Column) -> list[tuple[int, int]]:
     """The pairs in order with the highest total score; of equal ones, the earliest."""
     height, width = scores.shape
     best = np.zeros((height + 1, width + 1))

@@ -8,11 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.pairing.alignment import Aligner
 from tracemodel.analysis.comparison.pairing.passes import Passes
 from tracemodel.analysis.comparison.rows import Pairs
 from tracemodel.analysis.comparison.side import Side
-from tracemodel.analysis.subtrees import Numbers, mix, number_each
+from tracemodel.analysis.subtrees import mix, number_each
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE
 
@@ -48,9 +49,9 @@ class _Pairer:
         self._sides = reference, candidate
         self._renamed = set(renamed.values())
         self._keys = [_keys(reference, renamed), _keys(candidate, {})]
-        self._answers: dict[tuple[bytes, bytes], Numbers] = {}
+        self._answers: dict[tuple[bytes, bytes], Column] = {}
 
-    def positions(self, left: Numbers, right: Numbers) -> Numbers:
+    def positions(self, left: Column, right: Column) -> Column:
         reference, candidate = self._sides
         sites = reference.sites[left], candidate.sites[right]
         key = sites[0].tobytes(), sites[1].tobytes()
@@ -65,7 +66,7 @@ class _Pairer:
     def _aligner(self) -> Aligner:
         return Aligner(*self._sides)
 
-    def _by_path(self, left: Numbers, right: Numbers) -> Numbers:
+    def _by_path(self, left: Column, right: Column) -> Column:
         ours, theirs = self._positions_by_key(0, left), self._positions_by_key(1, right)
         shifted = _shifted_lists(ours, theirs)
         partners = np.full(len(left), NONE)
@@ -87,7 +88,7 @@ class _Pairer:
         ours, theirs = reference.main_outputs[left], candidate.main_outputs[right]
         return NONE not in (ours, theirs) and reference.numels[ours] != candidate.numels[theirs]
 
-    def _positions_by_key(self, side: int, calls: Numbers) -> dict[str, list[int]]:
+    def _positions_by_key(self, side: int, calls: Column) -> dict[str, list[int]]:
         positions, keys = defaultdict(list), self._keys[side]
         for position, site in enumerate(self._sides[side].sites[calls].tolist()):
             positions[keys[site]].append(position)
@@ -121,7 +122,7 @@ def _shifted_lists(ours: Iterable[str], theirs: Iterable[str]) -> set[str]:
 
 
 def _drop_misfits(
-    reference: Side, candidate: Side, partners: Numbers, renamed: dict[str, str]
+    reference: Side, candidate: Side, partners: Column, renamed: dict[str, str]
 ) -> None:
     """Two wrappers are counterparts only if they hold the same paired layers."""
     left = np.flatnonzero(partners != NONE)
@@ -137,7 +138,7 @@ def _drop_misfits(
     partners[left[(contents[0] != contents[1]) & ~is_given[left]]] = NONE
 
 
-def _codes(reference: Side, candidate: Side) -> list[Numbers]:
+def _codes(reference: Side, candidate: Side) -> list[Column]:
     """By call: a hash of its class and those of the modules that it called."""
     sites = [*reference.log.sites, *candidate.log.sites]
     is_qualified = all(site.qualified_name for site in sites)
@@ -153,7 +154,7 @@ def _codes(reference: Side, candidate: Side) -> list[Numbers]:
 
 
 def _pair_operators(
-    reference: Side, candidate: Side, partners: Numbers, codes: list[Numbers]
+    reference: Side, candidate: Side, partners: Column, codes: list[Column]
 ) -> None:
     """Within one class, operators pair for as long as both sides ran the same ones."""
     ours, theirs = _operators_by_parent(reference), _operators_by_parent(candidate)
@@ -180,7 +181,7 @@ def _operators_by_parent(side: Side) -> dict[int, list[tuple[int, str]]]:
     return operators
 
 
-def _parents(reference: Side, candidate: Side, left: Numbers, right: Numbers) -> Numbers:
+def _parents(reference: Side, candidate: Side, left: Column, right: Column) -> Column:
     """For each pair, the nearest of the reference's ancestors whose counterpart holds it too."""
     pair_of = np.full(len(reference.sites), NONE, np.int32)
     pair_of[left] = np.arange(len(left))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.side import Side
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.log.rows import NONE
 
 
 class Passes(NamedTuple):
-    paired: list[tuple[Numbers, Numbers]]
+    paired: list[tuple[Column, Column]]
     """The calls of both sides, in order of return. Operators only if a side has nothing else."""
     steps: tuple[int, int]
     """How many steps each side has of the model where that differs most."""
@@ -31,7 +31,7 @@ def pair_passes(reference: Side, candidate: Side) -> Passes:
     return Passes(paired, steps)
 
 
-def _calls_by_model(side: Side, by_operator: bool) -> dict[str, Numbers]:
+def _calls_by_model(side: Side, by_operator: bool) -> dict[str, Column]:
     """In the order in which the models first ran. A call belongs to its outermost call's model."""
     calls = np.flatnonzero(side.is_op == by_operator)
     if by_operator:
@@ -44,8 +44,8 @@ def _calls_by_model(side: Side, by_operator: bool) -> dict[str, Numbers]:
 
 
 def _paired_models(
-    ours: dict[str, Numbers], theirs: dict[str, Numbers]
-) -> list[tuple[Numbers, Numbers]]:
+    ours: dict[str, Column], theirs: dict[str, Column]
+) -> list[tuple[Column, Column]]:
     """By name, and then in order. Unequal numbers of models are aligned as one."""
     paired = [(ours[name], theirs[name]) for name in ours if name in theirs]
     left = [calls for name, calls in ours.items() if name not in theirs]
@@ -55,7 +55,7 @@ def _paired_models(
     return paired + list(zip(left, right, strict=False))
 
 
-def _by_step(side: Side, calls: Numbers) -> dict[int, Numbers]:
+def _by_step(side: Side, calls: Column) -> dict[int, Column]:
     calls = calls[np.lexsort((side.exits[calls], side.steps[calls]))]
     steps, starts = np.unique(side.steps[calls], return_index=True)
     return dict(zip(steps.tolist(), np.split(calls, starts[1:]), strict=True))

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.rows import METRICS, ROW, Pairs
 from tracemodel.analysis.comparison.side import Side, summary_distance
-from tracemodel.analysis.subtrees import Numbers, mix, number_each
+from tracemodel.analysis.subtrees import mix, number_each
 from tracemodel.log.progress import progress
 from tracemodel.log.rows import NONE, Role
 
 
-def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
+def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Column:
     """A `ROW` for each pair of tensors, not yet measured, in the order in which they arose."""
     names = number_each([*reference.log.names, *candidate.log.names]).astype(np.int32)
     shared = names[reference.names], names[candidate.names + len(reference.log.names)]
@@ -33,7 +34,7 @@ def match_tensors(reference: Side, candidate: Side, pairs: Pairs) -> Numbers:
 class _Slots:
     """The slots with one role, for each of some calls."""
 
-    def __init__(self, side: Side, calls: Numbers, role: Role, names: Numbers) -> None:
+    def __init__(self, side: Side, calls: Column, role: Role, names: Column) -> None:
         slots = np.flatnonzero(side.roles == role)
         self.slots = slots[np.argsort(side.owners[slots], kind="stable")]
         owners = side.owners[self.slots]
@@ -43,13 +44,13 @@ class _Slots:
         np.add.at(hashes, owners, mix(names[self.slots], np.arange(len(slots)) - starts[owners]))
         self.counts, self.starts, self.names = counts[calls], starts[calls], hashes[calls]
 
-    def of(self, pair: int) -> Numbers:
+    def of(self, pair: int) -> Column:
         return self.slots[self.starts[pair] : self.starts[pair] + self.counts[pair]]
 
 
 def _match_role(
-    reference: Side, candidate: Side, pairs: Pairs, role: Role, names: tuple[Numbers, Numbers]
-) -> Numbers:
+    reference: Side, candidate: Side, pairs: Pairs, role: Role, names: tuple[Column, Column]
+) -> Column:
     """Three rows: pairs, the reference's slots and the candidate's."""
     ours = _Slots(reference, pairs.reference, role, names[0])
     theirs = _Slots(candidate, pairs.candidate, role, names[1])
@@ -76,7 +77,7 @@ def _match_role(
 
 
 def _match(
-    reference: Side, candidate: Side, slots: tuple[Numbers, Numbers], role: Role, is_final: bool
+    reference: Side, candidate: Side, slots: tuple[Column, Column], role: Role, is_final: bool
 ) -> list[tuple[int, int]]:
     """By value first, since a port may name and order its arguments as it likes."""
     ours, theirs = slots
@@ -118,15 +119,15 @@ def _match(
 def _expected_to_match(
     reference: Side,
     candidate: Side,
-    slots: tuple[Numbers, Numbers],
-    same_name: Numbers,
-    same_size: Numbers,
-) -> Numbers:
+    slots: tuple[Column, Column],
+    same_name: Column,
+    same_size: Column,
+) -> Column:
     """Results that a caller takes for each other: namesakes, or a bare tensor and the main one."""
     ours, theirs = slots
     keys = [reference.name(slot).split(".")[1:] for slot in ours]
     is_named = np.array([not all(key.isdigit() for key in path) for path in keys])
-    expected: Numbers = same_name & is_named[:, None]
+    expected: Column = same_name & is_named[:, None]
     if not expected.any() and min(len(ours), len(theirs)) == 1:
         is_ours = ours == reference.main_result(reference.owners[ours[0]])
         is_theirs = theirs == candidate.main_result(candidate.owners[theirs[0]])
@@ -134,7 +135,7 @@ def _expected_to_match(
     return expected
 
 
-def _greedy(tests: Numbers, distance: Numbers, same_name: Numbers) -> dict[int, int]:
+def _greedy(tests: Column, distance: Column, same_name: Column) -> dict[int, int]:
     """Match rows to columns: by the first test that they pass, then by distance, then by name."""
     rows, columns = np.nonzero(tests.any(0))
     order = np.lexsort([key[rows, columns] for key in (~same_name, distance, tests.argmax(0))])
@@ -150,11 +151,11 @@ def _greedy(tests: Numbers, distance: Numbers, same_name: Numbers) -> dict[int, 
 def _equal(
     describe_ours: Callable[[int], object],
     describe_theirs: Callable[[int], object],
-    ours: Numbers,
-    theirs: Numbers,
-) -> Numbers:
+    ours: Column,
+    theirs: Column,
+) -> Column:
     numbers = number_each([*map(describe_ours, ours), *map(describe_theirs, theirs)])
-    equal: Numbers = numbers[: len(ours), None] == numbers[None, len(ours) :]
+    equal: Column = numbers[: len(ours), None] == numbers[None, len(ours) :]
     return equal
 
 
@@ -163,7 +164,7 @@ def _extents(side: Side, slot: int) -> tuple[int, ...]:
     return tuple(sorted(length or 0 for length in side.signature(slot).shape or () if length != 1))
 
 
-def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
+def _gradients(reference: Side, candidate: Side, forward: Column) -> Column:
     """The gradients of matched tensors, one backward pass after another."""
     ours, theirs = _gradients_by_slot(reference), _gradients_by_slot(candidate)
     if not ours or not theirs:
@@ -185,7 +186,7 @@ def _gradients(reference: Side, candidate: Side, forward: Numbers) -> Numbers:
     return _as_columns(rows)
 
 
-def _as_columns(matches: Sequence[tuple[int, ...]]) -> Numbers:
+def _as_columns(matches: Sequence[tuple[int, ...]]) -> Column:
     return np.array(matches, np.int32).reshape(-1, 3).T
 
 
@@ -199,7 +200,7 @@ def _gradients_by_slot(side: Side) -> dict[int, list[int]]:
     return gradients
 
 
-def _order(reference: Side, calls: Numbers, roles: Numbers) -> Numbers:
+def _order(reference: Side, calls: Column, roles: Column) -> Column:
     """Forward tensors by the reference's clock. After each step come its gradients, backward."""
     times = np.where(roles == Role.OUTPUT, reference.exits[calls], reference.enters[calls])
     is_gradient = roles == Role.GRAD
@@ -209,5 +210,5 @@ def _order(reference: Side, calls: Numbers, roles: Numbers) -> Numbers:
     np.maximum.at(step_ends, reference.steps, reference.exits)
     backward = np.where(is_gradient, -reference.exits[calls], 0)
     times = np.where(is_gradient, step_ends[reference.steps[calls]], times)
-    order: Numbers = np.lexsort((backward, is_gradient, times))
+    order: Column = np.lexsort((backward, is_gradient, times))
     return order

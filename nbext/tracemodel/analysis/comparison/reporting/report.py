@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.comparison.reporting.causes import known_differences
 from tracemodel.analysis.comparison.reporting.explaining import Explanation, explain
@@ -18,7 +19,6 @@ from tracemodel.analysis.comparison.reporting.unpaired import (
 from tracemodel.analysis.comparison.rows import Basis, State, Status
 from tracemodel.analysis.comparison.side import SIDE_NAMES
 from tracemodel.analysis.comparison.tolerance import SINGLE
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.analysis.wording import call_name, count, number
 from tracemodel.log.log import Log
 from tracemodel.log.rows import NONE, Role
@@ -95,7 +95,7 @@ def _hidden_differences(outcome: Outcome) -> list[str]:
     ]
 
 
-def _listed(log: Log, calls: Numbers) -> str:
+def _listed(log: Log, calls: Column) -> str:
     sites = log.calls.column("site")[calls]
     examples = dict(zip(sites.tolist(), calls.tolist(), strict=True))
     return _first_few([call_name(log, call) for call in examples.values()])
@@ -135,9 +135,9 @@ def _reservation(outcome: Outcome) -> str:
     return next(reservations(outcome), "")
 
 
-def _agreeing(outcome: Outcome, *roles: Role) -> Numbers:
+def _agreeing(outcome: Outcome, *roles: Role) -> Column:
     """By row: whether it has one of the roles, and agrees."""
-    agrees: Numbers = np.isin(outcome.rows["role"], roles) & (outcome.rows["state"] == State.AGREES)
+    agrees: Column = np.isin(outcome.rows["role"], roles) & (outcome.rows["state"] == State.AGREES)
     return agrees
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.comparison.rows import METRICS, Basis, State
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.analysis.tables import tensor_table
 from tracemodel.log.rows import NONE, Role
 
@@ -46,6 +46,6 @@ def comparison_table(outcome: Outcome) -> pd.DataFrame:
     return pd.DataFrame({name: columns[name] for name in leading} | columns, copy=False)
 
 
-def _labels(names: Sequence[str], codes: Numbers) -> pd.Categorical[Any]:
+def _labels(names: Sequence[str], codes: Column) -> pd.Categorical[Any]:
     categories = pd.Index([name.lower() for name in names], dtype="str")
     return pd.Categorical.from_codes(codes.astype(np.int8), categories)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracemodel.analysis.columns import Column
 from tracemodel.analysis.comparison.outcome import Outcome
 from tracemodel.analysis.comparison.rows import State, Status
 from tracemodel.analysis.comparison.side import SIDE_NAMES, Side
 from tracemodel.analysis.position import at_step
-from tracemodel.analysis.subtrees import Numbers
 from tracemodel.analysis.wording import call_name
 from tracemodel.log.forms import Form
 from tracemodel.log.rows import NONE, CallFlag, Role
@@ -24,7 +24,7 @@ def reservations(outcome: Outcome) -> Iterator[str]:
         yield from _lone_results(outcome)
 
 
-def lone_outputs(outcome: Outcome, side: Side, calls: Numbers) -> Numbers:
+def lone_outputs(outcome: Outcome, side: Side, calls: Column) -> Column:
     """The slots of what one side's models returned that have no counterpart."""
     is_final = outcome.pairs.is_final
     slots = np.flatnonzero((side.roles == Role.OUTPUT) & np.isin(side.owners, calls[is_final]))
