@@ -4,8 +4,8 @@ While a trace runs:
 
 - `recording` hears of each call, and `snapshots` takes the start of each outermost one.
 - `history` notes a model's `state` at each step, by `surveying` its modules and `copying` what
-  they hold. `freezing` copies objects, `tensors` and `growing` keep the tensors in them, and
-  `modes` has the settings and the random state.
+  they hold. `freezing` copies objects, `tensors` and `growing` keep the tensors in them, `sharing`
+  tells when two steps need only one copy, and `modes` has the settings and the random state.
 
 When a call is replayed:
 

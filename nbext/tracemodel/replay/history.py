@@ -16,10 +16,11 @@ from tracemodel.replay import surveying
 from tracemodel.replay.code_reading import Code, codes_of
 from tracemodel.replay.copying import Copier
 from tracemodel.replay.freezing import Frozen
+from tracemodel.replay.sharing import is_arranged_alike
 from tracemodel.replay.stamping import stamp_of
 from tracemodel.replay.state import Stamps, State
-from tracemodel.replay.surveying import Attributes, Key, Layout, Tree
-from tracemodel.replay.tensors import TensorKeeping
+from tracemodel.replay.surveying import Attributes, Key, Layout, Tree, are_same_scalars
+from tracemodel.replay.tensors import Memory, TensorKeeping
 
 _ROOM_FOR_FROZEN_WEIGHTS = 1 << 20
 _NO_STAMPS = Stamps(Layout([], []), [], [], frozenset())
@@ -126,13 +127,14 @@ class History:
         self.places = dict(zip(map(id, objects.values()), objects, strict=True))
         objects |= self._written_weights(tree, modules, tensors) if self._copier.written else {}
         earlier = self.latest.objects if self.latest else {}
+        outside = tensors.memories()
         copies = self._copier.copies_of(objects, buffers, earlier, tensors)
         frozen = {id(one): one for one in map(copies.get, objects) if type(one) is Frozen}
         within = (one for item in frozen.values() for one in item.modules)
         self.guests = [one for one in within if id(one) not in tree.paths]
         state = State(tree, list(map(_is_training, modules)), attributes, copies, stamps)
         if self.latest is not None:
-            self._compare(state, self.latest)
+            self._compare(state, self.latest, outside)
         self.latest = state
         return state
 
@@ -165,7 +167,7 @@ class History:
         tensors.copied.update(map(id, weights.values()))
         return weights
 
-    def _compare(self, state: State, before: State) -> None:
+    def _compare(self, state: State, before: State, outside: set[Memory]) -> None:
         """Add to `changed`, and let `state` share what is as it was."""
         if state.flags == before.flags:
             state.flags = before.flags
@@ -173,16 +175,20 @@ class History:
         if now is then or now.has_scalars_of(then):
             state.attributes = then
         else:
-            self.changed |= _differing(now.scalars_by_key(), then.scalars_by_key())
-        if state.objects == before.objects:
+            self.changed |= _differing(
+                now.scalars_by_key(), then.scalars_by_key(), are_same_scalars
+            )
+        if state.objects != before.objects:
+            self.changed |= _differing(state.objects, before.objects, operator.eq)
+        elif not self.is_complete and is_arranged_alike(state.objects, before.objects, outside):
             state.objects = before.objects
-        else:
-            self.changed |= _differing(state.objects, before.objects)
 
 
-def _differing(now: Mapping[Key, object], then: Mapping[Key, object]) -> set[Key]:
-    unequal = {key for key in now.keys() & then.keys() if now[key] != then[key]}
-    return unequal | (now.keys() ^ then.keys())
+def _differing(
+    now: Mapping[Key, object], then: Mapping[Key, object], are_same: Callable[[Any, Any], bool]
+) -> set[Key]:
+    others = (key for key in now.keys() & then.keys() if now[key] is not then[key])
+    return {key for key in others if not are_same(now[key], then[key])} | (now.keys() ^ then.keys())
 
 
 def _is_frozen(weight: Tensor | None) -> bool:

@@ -6,6 +6,7 @@ containers as it can. A module is known by its position; paths are worked out on
 
 from __future__ import annotations
 
+import marshal
 import operator
 import weakref
 from collections import defaultdict
@@ -150,8 +151,9 @@ class Attributes:
         return list(compress(items, self.is_object)) if is_same else None
 
     def has_scalars_of(self, other: Attributes) -> bool:
-        mine = self.tree, self.layout, self.is_scalar, self.scalars
-        return mine == (other.tree, other.layout, other.is_scalar, other.scalars)
+        mine = self.tree, self.layout, self.is_scalar
+        is_alike = mine == (other.tree, other.layout, other.is_scalar)
+        return is_alike and are_same_scalars(self.scalars, other.scalars)
 
     def scalars_by_key(self) -> dict[Key, object]:
         keys = compress(self.tree.keys(self.layout), self.is_scalar)
@@ -164,6 +166,12 @@ class Attributes:
     def object_keys(self) -> list[Key]:
         pairs = compress(zip(self.owners, self.layout.names, strict=True), self.is_object)
         return [(self.tree.path_at(owner), name) for owner, name in pairs]
+
+
+def are_same_scalars(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells 1 from 1.0 and `True`, and 0.0 from -0.0."""
+    # Later versions of the format also record which items are one object.
+    return marshal.dumps(one, 2) == marshal.dumps(other, 2)
 
 
 def parameters_of(modules: list[nn.Module]) -> tuple[Layout, list[Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from tracemodel.replay.reaching import SCALARS, is_parameter
 
 ALIGNMENT = 64
 _LARGEST_STACKED = 1 << 16
-_signature = operator.attrgetter("shape", "dtype", "device")
+_signature = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Piece(NamedTuple):
@@ -108,8 +109,12 @@ class TensorKeeping:
         fingerprints = map(fingerprint_bytes, map(memory_of, tensors))
         if list(fingerprints) != [one.fingerprint for one in kept]:
             return False
-        storages = map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors))
-        return self._memories.keys().isdisjoint(storages)
+        storages = [*map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors))]
+        return self._memories.keys().isdisjoint(storages) and _lie_as_kept(kept, tensors, storages)
+
+    def memories(self) -> set[Memory]:
+        """Those of the tensors that were kept so far."""
+        return set(self._memories.values())
 
     def settle(self) -> None:
         """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
@@ -180,3 +185,15 @@ class TensorKeeping:
         if start < memory.start:
             memory.start = start
         return memory, offset, tensor.stride()
+
+
+def is_one_to_one(pairs: Set[tuple[object, object]]) -> bool:
+    return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+
+
+def _lie_as_kept(kept: list[KeptTensor], tensors: list[Tensor], storages: list[int]) -> bool:
+    layouts = [one.layout for one in kept if one.layout]
+    now = [(one.storage_offset() * one.itemsize, one.stride()) for one in tensors]
+    if now != [layout[1:] for layout in layouts]:
+        return False
+    return is_one_to_one(set(zip(storages, [layout[0] for layout in layouts], strict=True)))
