@@ -192,3 +192,35 @@ def test_a_dropped_trace_frees_its_copies_without_a_collection():
         assert store() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("size", [SIZE, 200_000])
+def test_a_copy_made_for_a_reshaped_tensor_serves_both_shapes(size, tmp_path):
+    first, second = Apply(lambda x: x + 1), nn.Tanh()
+    with tracemodel.trace(keep="inputs") as run:
+        result = first(torch.randn(50, size // 50))
+        second(result.view(25, 2, -1))
+    for trace in run, tracemodel.load(run.save(tmp_path / "run")):
+        assert_identical(trace.calls[0].output.materialize(), result)
+        assert_identical(trace.calls[1].inputs["input"].materialize(), result.view(25, 2, -1))
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("memory", [*range(400, 1600, 200), "1MB"])
+def test_small_tensors_that_are_seen_both_plain_and_wrapped(memory, tmp_path):
+    model = nn.Sequential(
+        Apply(lambda x: x.as_subclass(Subclass)),
+        nn.Flatten(0),
+        Apply(lambda x: x.as_subclass(torch.Tensor)),
+    )
+    batches = torch.randn(3, 4, 6)
+    with tracemodel.trace(memory=memory) as run:
+        for batch in batches:
+            model(batch)
+    for step, batch in enumerate(batches):
+        assert_summary(run["1", step].output, batch.flatten())
+    assert_identical(run["0", 0].output.materialize(), batches[0])
+    run.save(tmp_path / "run")

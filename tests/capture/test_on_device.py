@@ -118,3 +118,25 @@ def test_recompute_and_save(tmp_path):
     expected = whole["lm_head", 1].inputs["input"].materialize()
     for run in small, loaded:
         assert_identical(run["lm_head", 1].inputs["input"].materialize(), expected)
+
+
+@pytest.mark.parametrize("size", [4, 200])
+def test_a_kept_input_is_also_kept_where_it_is_seen_again(size):
+    model = nn.Sequential(nn.Tanh())
+    with tracemodel.trace(keep="inputs") as run:
+        model(torch.randn(size, device=DEVICE))
+    table = run.to_dataframe()
+    assert table[table.role == "input"].kept.tolist() == [True, True]
+
+
+def test_a_failed_device_does_not_hold_up_later_tensors(monkeypatch):
+    def fail(devices):
+        raise RuntimeError("device-side assert triggered")
+
+    monkeypatch.setattr(on_device, "wait_for", fail)
+    # This dtype is read on the host, wherever the tensor lives.
+    model, later = nn.Identity(), torch.arange(4, dtype=torch.int16)
+    with tracemodel.trace() as run:
+        model(torch.ones(4, device=DEVICE))
+        model(later)
+    assert_identical(run["", 1].output.materialize(), later)

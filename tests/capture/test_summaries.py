@@ -190,3 +190,11 @@ def test_storage_stays_resizable():
 def test_prints_as_one_line():
     record = record_of(torch.tensor([[1.0, 3.0, math.nan]], dtype=torch.bfloat16))
     assert repr(record) == "cpu bf16[1, 3] mean=2 std=1.41 min=1 max=3 nan=1"
+
+
+def test_a_signalling_nan_raises_no_warning():
+    tensor = torch.tensor([0x7F800001, 0], dtype=torch.int32).view(torch.float32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        record = record_of(tensor)
+    assert_summary(record, tensor)

@@ -72,10 +72,18 @@ class InTransit:
 
     def arrivals(self) -> list[Arrival]:
         """Wait once for all that was sent, and give it in that order."""
-        on_device.wait_for(self.devices)
         measured, copied = self._measured, self._copied
-        self.devices, self._measured, self._copied, self._bytes = set(), [], [], 0
+        try:
+            on_device.wait_for(self.devices)
+        except Exception:
+            # After a failed kernel every wait fails, and would hold up the host's tensors too.
+            self._forget()
+            raise
+        self._forget()
         return sorted([*_fetched(measured), *_measured_here(copied)], key=lambda one: one.value)
+
+    def _forget(self) -> None:
+        self.devices, self._measured, self._copied, self._bytes = set(), [], [], 0
 
 
 def _fetched(measured: list[_Measured]) -> Iterator[Arrival]:

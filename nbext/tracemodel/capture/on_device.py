@@ -81,7 +81,9 @@ def copies_without_waiting(tensor: Tensor) -> bool:
 def start_copy(tensor: Tensor) -> Tensor:
     """A host copy that is complete after `wait_for`. It holds no device memory."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return copy.copy_(tensor, non_blocking=tensor.is_cuda)
+    # `copy_` may carry out a lazy negation on the host, before the elements have arrived.
+    source = tensor.resolve_neg() if tensor.is_neg() else tensor
+    return copy.copy_(source, non_blocking=tensor.is_cuda)
 
 
 def wait_for(devices: Iterable[torch.device]) -> None:

@@ -64,8 +64,9 @@ def summarize_small(buffers: Collection[bytes], dtype: torch.dtype) -> dict[str,
         columns = _columns_if_finite(rows)
         magnitude = np.maximum(-columns["min"], columns["max"])
         is_usual = (magnitude < 1e100) & ((magnitude > 1e-100) | (magnitude == 0))
-    for row in np.flatnonzero(~is_usual):
-        summary = _summary([_careful_moments(rows[row].astype(np.float64))])
+        unusual = rows[~is_usual].astype(np.float64)
+    for row, elements in zip(np.flatnonzero(~is_usual), unusual, strict=True):
+        summary = _summary([_careful_moments(elements)])
         for column, cell in zip(columns.values(), summary, strict=True):
             column[row] = cell
     return columns

@@ -14,7 +14,7 @@ from tracemodel.capture.keeping import Keeper, Place
 from tracemodel.capture.signatures import Dense, Signatures
 from tracemodel.capture.summaries import summarize, summarize_small
 from tracemodel.log.log import Log
-from tracemodel.log.memory import fingerprint_bytes, memory_at
+from tracemodel.log.memory import bytes_at, fingerprint_bytes, memory_at
 from tracemodel.log.packing import copy_to_host, dtype_named
 from tracemodel.log.rows import NONE, Summary
 from tracemodel.log.store import Copy
@@ -47,6 +47,7 @@ class ValueRecorder:
         self._in_transit = InTransit()
         self._recent: dict[_Key, int] = {}
         self._originals: dict[tuple[object, ...], int] = {}
+        """The first value with these elements. Never a small host tensor, which may be waiting."""
         self._unread: dict[tuple[int, str], int] = {}
         self._non_finite: dict[int, bool] = {}
         """Whether each such value holds more than `-inf`."""
@@ -92,10 +93,10 @@ class ValueRecorder:
 
     def _read_common(self, tensor: Tensor, address: int, dense: Dense, place: Place | None) -> int:
         """The usual case, in which a tensor that is small or known costs no call of an operator."""
-        memory = memory_at(address, dense.size)
         if not dense.is_small:
-            return self._read_large(tensor, (dense.signature, fingerprint_bytes(memory)), place)
-        data = memory.tobytes()
+            fingerprint = fingerprint_bytes(memory_at(address, dense.size))
+            return self._read_large(tensor, (dense.signature, fingerprint), place)
+        data = bytes_at(address, dense.size)
         key = dense.signature, fingerprint_bytes(data)
         value = self._recent.get(key)
         if value is None:
@@ -124,6 +125,11 @@ class ValueRecorder:
             return self._read_on_device(elements.readable(tensor), dense.signature, place)
         content = elements.content_of(elements.unwrap(tensor))
         sharded = content.signature._replace(sharding=elements.sharding_of(tensor))
+        if sharded.layout == "strided" and sharded.sharding is None:
+            # It may also be seen without its wrapper, and is then the same value.
+            inner = self._signatures.dense(content.parts["data"])
+            if inner and inner.is_common and inner.is_small:
+                return self._read_any(content.parts["data"], inner, place)
         signature = self._log.signatures.add(sharded)
         if elements.stays_on_device(content):
             return self._read_on_device(content.parts["data"], signature, place)
@@ -145,8 +151,9 @@ class ValueRecorder:
             summary = summarize(content) if original is None else self._log.summary_of(original)
             value = self._append(key, summary)
             self._note_non_finite(value, summary)
+            self._share(value, key)
         self._count(value)
-        self._keep(value, key, content.parts, place, owned)
+        self._keep(value, content.parts, place, owned)
         return value
 
     def _append(self, key: _Key, summary: tuple[float, ...]) -> int:
@@ -165,18 +172,22 @@ class ValueRecorder:
     def _renew(self, value: int, place: Place) -> bool:
         return self._keeper.renew(self._log.store.original_of(value), place)
 
-    def _keep(self, value: int, key: _Key, source: Copy, place: Place | None, owned: bool) -> None:
+    def _share(self, value: int, key: _Key) -> None:
+        """Only for a new value, so that an original never comes to have an original itself."""
         if len(self._originals) >= _REMEMBERED:
             self._originals.clear()
-        store = self._log.store
-        original = store.original_of(value)
-        if original not in store:
-            original = self._originals.setdefault(self._elements_key(key), original)
-        if place is None:
+        original = self._originals.setdefault(self._elements_key(key), value)
+        if original != value and self._keeper.wanted:
+            self._log.store.share(value, original)
+
+    def _keep(self, value: int, source: Copy, place: Place | None, owned: bool) -> None:
+        if place is None or self._renew(value, place):
             return
-        if original != value:
-            store.share(value, original)
+        original = self._log.store.original_of(value)
+        shape, kept_shape = (self._log.signature_of(one).shape for one in (value, original))
         try:
+            if shape != kept_shape and isinstance(source, dict):
+                source = {"data": source["data"].reshape([one or 0 for one in kept_shape or ()])}
             self._keeper.offer(original, source, place, owned=owned)
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
@@ -188,7 +199,8 @@ class ValueRecorder:
                 self._log.values.replace(value, *key, NONE, *summary)
                 self._note_non_finite(value, summary)
                 self._count(value)
-                self._keep(value, key, copy, place, owned=False)
+                self._share(value, key)
+                self._keep(value, copy, place, owned=False)
 
     def _summarize_waiting(self) -> None:
         batches: dict[tuple[str, int | None], dict[int, bytes]] = defaultdict(dict)

@@ -11,17 +11,18 @@ import sys
 import xxhash
 from torch import Tensor
 
-_READ_ONLY = 0x100
-# Slicing one view takes a tenth of the time of making a new one. It may not begin at address 0.
-_FROM_ADDRESS_1: memoryview = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-)(("PyMemoryView_FromMemory", ctypes.pythonapi))(1, sys.maxsize, _READ_ONLY)
+# One type for every size, since making a type or calling a function of C takes longer. No instance
+# may last: a tool that visits every object would read from it, and crash the process.
+_all_from = (ctypes.c_char * sys.maxsize).from_address
+
+
+def bytes_at(address: int, size: int) -> bytes:
+    return _all_from(address)[:size]  # type: ignore[return-value]
 
 
 def memory_at(address: int, size: int) -> memoryview:
-    """Valid only while whatever owns the memory lives."""
-    start = address - 1
-    return _FROM_ADDRESS_1[start : start + size]
+    """Valid only while whatever owns the memory lives. Only to be read."""
+    return memoryview(_all_from(address))[:size]
 
 
 def memory_of(tensor: Tensor) -> memoryview:
