@@ -32,7 +32,7 @@ def state_of(model):
         [len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules()],
         [parameter._backward_hooks for parameter in model.parameters()],
         vars(nn.Module)["__call__"],
-        (torch.compile, torch.autograd._engine_run_backward),
+        (torch.compile, torch._dynamo.export, torch.autograd._engine_run_backward),
         len(module_hooks._global_module_registration_hooks),
         len(module_hooks._global_parameter_registration_hooks),
         torch._C._len_torch_function_stack(),

@@ -90,6 +90,7 @@ def test_a_round_trip_keeps_calls_tensors_gradients_and_stacks(tmp_path):
         assert list(map(str, live.stack)) == list(map(str, read.stack))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="function modes do not see collectives")
 def test_names_of_operators_and_collectives_and_the_folder_of_a_rank(tmp_path):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

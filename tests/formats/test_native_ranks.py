@@ -115,6 +115,8 @@ def test_a_real_process_group(tmp_path, monkeypatch, leaving):
     """The ranks in `leaving` destroy the group before they save."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     if not leaving:
+        if torch.__version__ < "2.7":
+            pytest.skip("runs are told apart by their launcher and clock alone")
         monkeypatch.setattr(runs, "_process_start", lambda: 0)
 
     def work(label, savers, rank):

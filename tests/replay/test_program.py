@@ -132,6 +132,9 @@ def test_overrides_that_a_program_cannot_take():
     assert same(program(query=x, key=x, value=x), program())
 
 
+@pytest.mark.skipif(
+    not np.from_dlpack(torch.zeros(1)).flags.writeable, reason="needs a newer NumPy and torch"
+)
 def test_refuses_a_call_that_computes_outside_torch():
     def through_memory(x):
         result = torch.zeros(2)

@@ -27,6 +27,7 @@ def keep_eager(patches: Patches) -> None:
         with suppress(RuntimeError):
             if Active.observers and not stances:
                 stances.append(torch.compiler.set_stance("force_eager"))
+                _let_export_compile(patches)
 
     def restore_stance() -> None:
         while stances:
@@ -48,6 +49,19 @@ def keep_eager(patches: Patches) -> None:
     # Setting the stance imports the compiler, which takes seconds.
     if torch_private.is_compiler_loaded():
         force_eager()
+
+
+def _let_export_compile(patches: Patches) -> None:
+    """In torch 2.6, `torch.export` obeys the stance, and fails for want of a graph."""
+    owner, name = torch_private.export_entry()
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def export(*args: Any, **kwargs: Any) -> Any:
+        exporter = original(*args, **kwargs)
+        return _really_compiled(exporter) if callable(exporter) else exporter
+
+    patches.replace(owner, name, export)
 
 
 def _really_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -64,6 +64,7 @@ class InTransit:
         self.devices.add(tensor.device)
         if tensor.numel() <= _LARGEST_COPIED and on_device.copies_without_waiting(tensor):
             self._copied.append(_Copied(value, on_device.start_copy(tensor), place))
+            self._bytes += tensor.nbytes
             return
         results = (on_device.fingerprint(tensor), *on_device.measure(tensor))
         copy = None if place is None else on_device.start_copy(tensor)

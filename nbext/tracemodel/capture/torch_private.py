@@ -222,6 +222,11 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def export_entry() -> tuple[object, str]:
+    """Once the compiler is loaded: what gives the function that captures a strict export."""
+    return sys.modules["torch._dynamo"], "export"
+
+
 def is_compiled_entry(code: CodeType) -> bool:
     """Whether it is the function through which compiled code is called."""
     is_older = code.co_name == "_fn" and "is_jit_tracing" in code.co_freevars
