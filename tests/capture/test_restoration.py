@@ -1,11 +1,13 @@
 """Tracing leaves nothing behind, and its own faults stay its own."""
 
 import copy
+import gc
 import inspect
 import io
 import random
 import subprocess
 import sys
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -96,6 +98,18 @@ def test_an_interrupt_at_any_line_of_ours_leaves_nothing():
     for limit in edges + random.Random(0).sample(range(total), 150):
         run_until(limit)
         assert state_of(model) == before, limit
+
+
+def test_a_module_with_a_class_of_its_own_is_freed_after_the_trace():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    model, reference = nn.Identity(), weakref.ref(layer)
+    with tracemodel.trace() as run:
+        layer(X)
+        model([X, layer])
+    assert run["layer"].output.shape == (2, 8)
+    del layer, run
+    gc.collect()
+    assert reference() is None
 
 
 def test_traces_may_end_in_any_order():

@@ -12,5 +12,5 @@ In the order of one call:
 - When something goes wrong: `failures`, `evidence`, `weight_search` and `probes`.
 - `gradients` leaves notes on a `tape`, which `backward` reads.
 
-`modules`, `surroundings`, `threads` and `torch_private` serve them all.
+`modules`, `surroundings`, `caching`, `threads` and `torch_private` serve them all.
 """

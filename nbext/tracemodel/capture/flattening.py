@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tracemodel.capture import torch_private
+from tracemodel.capture.caching import weakly_cached
 from tracemodel.log.forms import TENSOR, Entries, Form, call_form, shorten
 
 MOST_ITEMS = 20_000
@@ -61,7 +62,7 @@ class Flattened:
             return TENSOR
         if kind in _SCALARS:
             return repr(item)
-        opener = _opener_of(kind)  # type: ignore[arg-type]
+        opener = None if kind is int else _opener_of(kind)
         opened = None if opener is None else opener(item)
         return self._text_of(item) if opened is None else self._add_container(name, item, *opened)
 
@@ -117,7 +118,7 @@ def tensors_in(result: object) -> dict[str, Tensor]:
     return flat.tensors
 
 
-@lru_cache(maxsize=512)
+@weakly_cached
 def _opener_of(kind: type) -> Callable[[Any], _Opened | None] | None:
     """What gives a container's kind and items, through the base class so that no user code runs."""
     if issubclass(kind, tuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import torch_private
+from tracemodel.capture.caching import weakly_cached
 from tracemodel.log.rows import Role
 
 _FUSING_LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
@@ -56,7 +56,7 @@ def forward_parameters(module: nn.Module) -> ParameterNames:
     return ParameterNames.of(forward)
 
 
-@lru_cache(maxsize=512)
+@weakly_cached
 def _method_parameters(function: FunctionType) -> ParameterNames:
     return ParameterNames.of(MethodType(function, object()))
 

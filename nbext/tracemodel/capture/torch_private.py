@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from types import CodeType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._tensor_str import printoptions as printoptions
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from tracemodel.capture.caching import weakly_cached
 from tracemodel.capture.guard import UsersError
 
 _C: Any = torch._C
@@ -207,7 +208,7 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None if name is None else module._modules.get(name)
 
 
-@lru_cache(maxsize=512)
+@weakly_cached
 def _wrapped_name(kind: type) -> str | None:
     names = (_WRAPPERS.get(f"{base.__module__}.{base.__name__}") for base in kind.__mro__)
     return next(filter(None, names), None)

@@ -10,13 +10,13 @@ import types
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tracemodel.capture.caching import weakly_cached
 from tracemodel.capture.modules import is_transparent, unwrapped
 from tracemodel.replay.reaching import reachable
 
@@ -133,7 +133,7 @@ class _Pickler(pickle.Pickler):
         if issubclass(kind, np.ndarray) and item.nbytes > self._file.room:
             # A memory-mapped file would be read whole before its first byte is written.
             raise TooLarge
-        if _pickles_itself(kind):  # type: ignore[arg-type]
+        if _pickles_itself(kind):
             self.self_pickling.append(item)
         return NotImplemented
 
@@ -159,7 +159,7 @@ def _part(number: int) -> object:
     raise NotImplementedError
 
 
-@lru_cache(maxsize=512)
+@weakly_cached
 def _pickles_itself(kind: type) -> bool:
     methods = (
         getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")
