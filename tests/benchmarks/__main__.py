@@ -25,6 +25,7 @@ def parse_flags() -> argparse.Namespace:
     add("--pairs", type=int, default=3, help="the fewest pairs behind a ratio (%(default)s)")
     add("--seconds", type=float, default=4, help="add pairs for this long (%(default)s)")
     add("--patience", type=float, default=60, help="seconds for a peer's figure (%(default)s)")
+    add("--calls", type=int, default=1_000_000, help="of the longer trace (%(default)s)")
     add("--calls-per-step", type=int, default=1000, help="in the scale section (%(default)s)")
     flags = parser.parse_args()
     if flags.no_peers:

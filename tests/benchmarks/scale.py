@@ -59,7 +59,7 @@ class Loop(nn.Module):
 
 
 def report(flags: Namespace) -> Iterator[str]:
-    counts = (1_000, 10_000) if flags.quick else (100_000, 1_000_000)
+    counts = (1_000, 10_000) if flags.quick else (flags.calls // 10, flags.calls)
     results = {
         f"{calls:,} calls": isolated(f"{calls:,} calls", measure, calls, flags.calls_per_step)
         for calls in counts

@@ -8,7 +8,7 @@ In the order of one call:
   `selection` applies the `options`.
 - `writer` adds the rows, with `stacks`, `flattening` and `collectives`.
 - `values` reads each tensor, with `signatures`, `elements` and `summaries`, or on an accelerator
-  with `on_device` and `in_transit`. `keeping` decides on a copy.
+  with `on_device` and `in_transit`. `keeping` decides on a copy, by `budgeting` or `spilling`.
 - When something goes wrong: `failures`, `evidence`, `weight_search` and `probes`.
 - `gradients` leaves notes on a `tape`, which `backward` reads.
 

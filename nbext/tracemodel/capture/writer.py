@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from tracemodel.capture import collectives, modules, torch_private
+from tracemodel.capture.budgeting import BudgetKeeper, InputKeeper
 from tracemodel.capture.flattening import DEEPEST, MOST_ITEMS, Flattened
 from tracemodel.capture.invocation import Invocation, OpenCall, Seen
-from tracemodel.capture.keeping import Place, keeper_for
+from tracemodel.capture.keeping import Keeper, Place
 from tracemodel.capture.modules import ParameterNames
 from tracemodel.capture.naming import Member
 from tracemodel.capture.operator_names import Operator
 from tracemodel.capture.options import Options
+from tracemodel.capture.spilling import SpillingKeeper
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.values import ValueRecorder
 from tracemodel.log.forms import TENSOR, Form
@@ -34,13 +36,14 @@ _AUTOCAST_FLAGS = {
     torch.float16: int(CallFlag.AUTOCAST_FLOAT16),
     torch.bfloat16: int(CallFlag.AUTOCAST_BFLOAT16),
 }
+_KEEPERS = {"none": Keeper, "auto": BudgetKeeper, "inputs": InputKeeper, "all": SpillingKeeper}
 
 _Tensors = dict[str, Tensor]
 
 
 class CallWriter:
     def __init__(self, log: Log, options: Options) -> None:
-        self.keeper = keeper_for(options.keep, log, options.memory)
+        self.keeper = _KEEPERS[options.keep](log, options.memory)
         self.values = ValueRecorder(log, self.keeper)
         self.stacks = StackRecorder(log)
         self.transfers = collectives.Transfers()
