@@ -88,7 +88,7 @@ class InTransit:
 
 
 def _fetched(measured: list[_Measured]) -> Iterator[Arrival]:
-    fetched = iter(on_device.fetch([result for one in measured for result in one.results]))
+    fetched = iter(on_device.transfer([result for one in measured for result in one.results]))
     for value, numel, _, copy, place in measured:
         [fingerprint], counts, statistics = next(fetched), next(fetched), next(fetched)
         summary = summarize_measured(numel, counts, statistics)

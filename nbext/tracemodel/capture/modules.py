@@ -88,10 +88,9 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             continue
         seen.add(id(module))
         yield path, module
-        prefix = path and f"{path}."
         for name, child in reversed(children):
             if child is not None:
-                waiting.append((prefix + name, child))
+                waiting.append((joined(path, name), child))
 
 
 def joined(path: str, name: str) -> str:

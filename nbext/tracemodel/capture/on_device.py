@@ -58,8 +58,8 @@ def fingerprint(tensor: Tensor) -> Tensor:
 def hash_rows(rows: Tensor, start: int) -> Tensor:
     """The share that each row would have in a `fingerprint`, were it at position `start`."""
     words = rows.view(_WORDS.get(rows.itemsize, torch.int64))
-    positions = torch.arange(start + 1, start + 1 + words.shape[1], device=rows.device)
-    mixed = words + positions.mul_(_STEP)
+    end = start + words.shape[1]
+    mixed = words + torch.arange(start + 1, end + 1, device=rows.device).mul_(_STEP)
     for shift, factor in (30, _FIRST_MIX), (27, _SECOND_MIX), (31, 1):
         mixed.bitwise_xor_((mixed >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(factor)
     return mixed.sum(1)
@@ -93,8 +93,13 @@ def wait_for(devices: Iterable[torch.device]) -> None:
 
 
 def fetch(results: Sequence[Tensor]) -> list[list[Any]]:
-    """Each result as a flat list, for one wait per device and one transfer per dtype."""
+    """Each result as a flat list, for one wait per device."""
     wait_for({result.device for result in results if is_remote(result)})
+    return transfer(results)
+
+
+def transfer(results: Sequence[Tensor]) -> list[list[Any]]:
+    """After `wait_for`: each result as a flat list, for one transfer per dtype."""
     groups: dict[object, list[int]] = defaultdict(list)
     for position, result in enumerate(results):
         groups[result.device, result.dtype].append(position)

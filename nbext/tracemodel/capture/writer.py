@@ -178,11 +178,9 @@ class CallWriter:
         return self._options.ops or not isinstance(module, nn.MultiheadAttention)
 
     def _add_all(self, row: int, role: Role, tensors: _Tensors, place: Place) -> list[Seen]:
-        log, seen = self._log, []
+        seen = []
         for name, tensor in tensors.items():
-            value = self.values.read(tensor, place)
-            slot = log.slots.append(row, role, log.names.add(name), value, NONE)
-            seen.append(Seen(slot, name, tensor))
+            seen.append(self._add(row, role, name, tensor, None, place))
         return seen
 
     def _add_operands(
@@ -208,9 +206,17 @@ class CallWriter:
                 why_unread = why_unread or _MADE_IN_CALL
             seen.append(self._add(call.row, role, name, tensor, why_unread))
 
-    def _add(self, row: int, role: Role, name: str, tensor: Tensor, why_unread: str | None) -> Seen:
+    def _add(
+        self,
+        row: int,
+        role: Role,
+        name: str,
+        tensor: Tensor,
+        why_unread: str | None,
+        place: Place = _WITHIN,
+    ) -> Seen:
         if why_unread is None:
-            value = self.values.read(tensor, _WITHIN)
+            value = self.values.read(tensor, place)
         else:
             value = self.values.describe(tensor, why_unread)
         slot = self._log.slots.append(row, role, self._log.names.add(name), value, NONE)

@@ -13,8 +13,7 @@ from tracemodel.capture import operators, torch_private
 from tracemodel.capture.options import Options
 from tracemodel.capture.recorder import Recorder
 from tracemodel.capture.surroundings import Variables
-from tracemodel.capture.threads import stage as stage
-from tracemodel.capture.threads import this_thread
+from tracemodel.capture.threads import stage, this_thread
 from tracemodel.capture.torch_private import with_function_modes
 from tracemodel.replay.recording import Recording, SnapshotListener
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from tracemodel.capture import interception, modules, torch_private
 from tracemodel.capture.invocation import Invocation
-from tracemodel.replay.audience import ignore_backward, stage
+from tracemodel.capture.threads import stage
+from tracemodel.replay.audience import ignore_backward
 from tracemodel.replay.recording import Recording
 
 Name = tuple[str, str]

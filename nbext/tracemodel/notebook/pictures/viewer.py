@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-import xxhash
 from torch import Tensor
 
+from tracemodel.log.memory import fingerprint_bytes, memory_of
 from tracemodel.notebook.pictures.elements import drawable
 from tracemodel.notebook.pictures.histogram import histogram
 from tracemodel.notebook.serving.channel import describe_error
@@ -75,4 +74,4 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _fingerprint(tensor: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return fingerprint_bytes(memory_of(tensor))
