@@ -8,10 +8,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tracemodel.api.call import Call, TensorRecord
-from tracemodel.api.trace import Displayable as _Displayable
-from tracemodel.api.trace import Finding, Trace, load
-from tracemodel.api.tracing import trace
 from tracemodel.log.errors import (
     NonFiniteError,
     ReplayError,
@@ -22,7 +18,10 @@ from tracemodel.log.errors import (
 
 if TYPE_CHECKING:
     from tracemodel import compat
+    from tracemodel.api.call import Call, TensorRecord
     from tracemodel.api.comparison import Comparison, compare
+    from tracemodel.api.trace import Finding, Trace, load
+    from tracemodel.api.tracing import trace
 
 __all__ = [
     "Call",
@@ -41,19 +40,22 @@ __all__ = [
     "trace",
 ]
 
-# Imported at their first use, which keeps `%load_ext` quick.
-_HOMES = {"Comparison": "api.comparison", "compare": "api.comparison"}
-
-# The public classes lie below the front end and do not import it. It loads IPython, so this waits
-# until something is shown.
-_Displayable._front_end = lambda: importlib.import_module("tracemodel.notebook.display")
+# Each is imported at its first use. So `import tracemodel` does not import torch, which a script
+# under `tracemodel run` must be the first to do.
+_HOMES = {
+    **dict.fromkeys(("Call", "TensorRecord"), "api.call"),
+    **dict.fromkeys(("Comparison", "compare"), "api.comparison"),
+    **dict.fromkeys(("Finding", "Trace", "load"), "api.trace"),
+    "trace": "api.tracing",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "compat":
         return importlib.import_module("tracemodel.compat")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"tracemodel.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"tracemodel.{_HOMES[name]}")
+        return globals().setdefault(name, getattr(home, name))
     raise AttributeError(f"module 'tracemodel' has no attribute {name!r}")
 
 

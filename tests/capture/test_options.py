@@ -5,7 +5,7 @@ from torch import nn
 import tracemodel
 from tests import models
 from tests.oracle import assert_identical
-from tracemodel.capture.options import parse_memory
+from tracemodel.flags import parse_memory
 
 
 def traced(steps_run=1, **options):

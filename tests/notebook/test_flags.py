@@ -4,20 +4,21 @@ from pathlib import Path
 import pytest
 from IPython.core.error import UsageError
 
+from tracemodel.flags import Flags
 from tracemodel.notebook import magic
 
 
 def options(line):
-    return magic.parse_flags(line, {"chosen": len}).options
+    return magic.parse_line(line, {"chosen": len}).flags.options
 
 
 def test_an_empty_line_leaves_every_default_alone():
-    assert magic.parse_flags("", {}) == magic.Flags("_trace", prune=True, quiet=False, options={})
+    assert magic.parse_line("", {}) == ("_trace", Flags(prune=True, quiet=False, options={}), None)
 
 
 @pytest.mark.parametrize("line", ["run --keep all", "--keep all run", "--keep=all 'run' # a note"])
 def test_the_name_may_stand_anywhere(line):
-    assert magic.parse_flags(line, {}) == magic.Flags("run", True, False, {"keep": "all"})
+    assert magic.parse_line(line, {}) == ("run", Flags(True, False, {"keep": "all"}), None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torch import Tensor, nn
 
@@ -56,18 +57,20 @@ class Finding:
         return self.message
 
 
+def _front_end() -> ModuleType:
+    """The one way up from here. It loads IPython, so it waits until something is shown."""
+    return importlib.import_module("tracemodel.notebook.display")
+
+
 class Displayable:
     """A result that IPython shows as a widget, and a terminal as its `str()`."""
 
-    _front_end: ClassVar[Callable[[], ModuleType]]
-    """Returns the module with `widget` and `show`. The package's `__init__` supplies this."""
-
     def widget(self) -> Any:
         """The interactive view, for use with ipywidgets."""
-        return Displayable._front_end().widget(self)
+        return _front_end().widget(self)
 
     def _ipython_display_(self) -> None:
-        Displayable._front_end().show(self)
+        _front_end().show(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

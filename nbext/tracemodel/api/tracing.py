@@ -15,12 +15,13 @@ from tracemodel.capture import intercept
 from tracemodel.capture.hooks import Session
 from tracemodel.capture.modules import Variables, frames_from
 from tracemodel.capture.nonfinite import StopOnNan
-from tracemodel.capture.options import Keep, Options, parse_globs, parse_memory, parse_steps
+from tracemodel.capture.options import Keep, Options, parse_globs, parse_steps
 from tracemodel.capture.recorder import Recorder
 from tracemodel.capture.stacks import is_hidden
 from tracemodel.findings.crashes import fatal_finding
 from tracemodel.findings.model import Diagnosis, Watch
 from tracemodel.findings.training import Supervisor
+from tracemodel.flags import parse_memory
 from tracemodel.log.errors import OptionError, TracemodelError
 from tracemodel.log.log import Log
 from tracemodel.replay.snapshot import Recording, SnapshotHook

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import difflib
-import math
-import re
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence, Set
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -30,7 +28,6 @@ from tracemodel.log.wording import call_name
 Keep: TypeAlias = Literal["auto", "all", "inputs", "none"]
 
 _MOST_LISTED = 3
-_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -89,17 +86,6 @@ def parse_steps(option: str, steps: Container[int] | None) -> Container[int] | N
     if not all(_is_whole(step) and step >= 0 for step in steps):
         raise OptionError(f"{option} are integers that count from 0, not {steps!r}.")
     return frozenset(steps)
-
-
-def parse_memory(memory: float | str) -> int:
-    """Bytes, from a number or from text such as `500MB`, `2 gib` or `1.5G`."""
-    if isinstance(memory, str) and (match := _SIZE.fullmatch(memory)):
-        amount, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        memory = float(amount) * (1024 if binary else 1000) ** power
-    if isinstance(memory, Real) and not isinstance(memory, bool) and 0 <= memory < math.inf:
-        return round(float(memory))
-    raise OptionError(f"memory takes bytes, or a size such as '500MB' or '2GiB', not {memory!r}.")
 
 
 def _is_whole(number: object) -> bool:

@@ -22,10 +22,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import safetensors.torch  # Not `from`: under `tracemodel run`, it may be half imported.
 import torch
 import xxhash
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tracemodel.log.errors import TensorUnavailable
@@ -397,7 +397,7 @@ class _PrivateFolder:
             for name, part in parts.items()
         }
         try:
-            save_file(tensors, file)
+            safetensors.torch.save_file(tensors, file)
         except BaseException:
             file.unlink(missing_ok=True)
             raise
