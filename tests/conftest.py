@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ from hypothesis import settings
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# Containers often forbid bytecode files, and then every new process compiles its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
@@ -21,6 +26,16 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Spares each `gc.collect()` the million objects that torch and transformers bring.
+
+    It hides no leak: what a test makes is not frozen, and stays alive if a frozen object holds it.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_jupyter(tmp_path_factory):
     """Kernels run this environment's Python, and neither read nor write the user's settings."""
@@ -29,6 +44,16 @@ def _private_jupyter(tmp_path_factory):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects and little garbage, so looking for it only slows them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
