@@ -3,8 +3,11 @@ VENV ?= .venv
 WORKERS ?= 2
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
 BUNDLE := nbext/tracemodel/notebook/static
+
+# pip would compile every file that it installs. Python compiles the fifth that the tests import.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Stops unless the program in $(1) is there or Debian's packages $(2) can be installed.
 define install_with_apt
@@ -14,7 +17,7 @@ define install_with_apt
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(2)
 endef
 
-.PHONY: help lab test lint bench widgets fresh-bundle chromium node
+.PHONY: help lab test lint lint-python lint-widgets collect bench widgets fresh-bundle chromium node
 
 help:
 	@echo "make lab      install, then open the quickstart notebook in JupyterLab"
@@ -28,15 +31,25 @@ lab: $(VENV)/.lab-installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab notebooks/quickstart.ipynb \
 		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS)
 
-test: lint fresh-bundle chromium
+# pip, npm and apt run side by side, and then the checks do.
+test:
+	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(PYTEST_FLAGS)
 
-lint: $(VENV)/.dev-installed widgets/node_modules/.installed
+lint: lint-python lint-widgets
+
+lint-python: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+lint-widgets: widgets/node_modules/.installed
 	cd widgets && npm run check
+
+# Compiles the tests and their imports once, or else every worker would.
+collect: $(VENV)/.dev-installed
+	@$(BIN)/python -m pytest --collect-only -qqq
 
 # The other tracers are installed at their first use, each in $(VENV)/peers.
 bench: $(VENV)/.lab-installed
@@ -50,7 +63,8 @@ fresh-bundle: widgets/node_modules/.installed
 	[ "$$before" = "$$(cksum $(BUNDLE)/*)" ] || \
 		{ echo "$(BUNDLE) was stale. It is rebuilt now: commit it." >&2; exit 1; }
 
-chromium:
+# After Node.js, since only one apt-get can run at a time.
+chromium: node
 	@for name in chromium chromium-browser google-chrome; do command -v $$name >/dev/null && exit 0; done; \
 	$(call install_with_apt,Chromium,chromium fonts-dejavu-core)
 
