@@ -516,7 +516,9 @@ def fold(
 
 
 ATOMS = frozenset({type(None), bool, int, float, str})
-FOREIGN = frozenset({"logging", "tracemodel", "ipykernel", "IPython", "ipywidgets", "tqdm"})
+FOREIGN = frozenset(
+    {"logging", "tracemodel", "ipykernel", "IPython", "ipywidgets", "tqdm", "_pytest"}
+)
 """Packages whose objects are never looked into."""
 BUILTIN_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _DEEPEST_REACHED = 6
