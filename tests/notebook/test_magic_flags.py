@@ -83,3 +83,47 @@ def test_against_something_else_is_a_usage_error(kernel, name):
 def test_the_trace_never_replaces_a_model(kernel):
     kernel.run("%%tracemodel model\nmodel(x)", error="UsageError")
     assert kernel.value("len(model)") == 7
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "calls"),
+    [
+        ("model(x)", "_trace", 8),
+        ("run model(x)", "run", 8),
+        (
+            """run --include 'Re*' --memory 2 gib --keep=all model(x + 0 * len("--ops '"))""",
+            "run",
+            1,
+        ),
+        ("--steps 1 [model(x) for _ in {1, 2}][0]  # $x", "_trace", 8),
+    ],
+)
+def test_the_line_magic_gives_the_statements_value(kernel, line, name, calls):
+    answer = kernel.run(f"_trace = None\nout = %tracemodel {line}")
+    assert "f32[2, 4]" in answer.tree
+    assert kernel.value(f"out.equal(model(x)), len({name}.calls)") == (True, calls)
+
+
+def test_the_line_magic_runs_statements_also_within_a_function(kernel):
+    assert kernel.run("%tracemodel --quiet ran = model(x).shape[0]\nran").results == ["2"]
+    assert kernel.run("%tracemodel --quiet model(x);").outputs == []
+    kernel.run("def apply(own):\n    %tracemodel run for _ in 1, 2: own(x)\napply(model)")
+    stack = kernel.value("[(frame.line, frame.function) for frame in run.roots[1].stack]")
+    assert stack == [(1, "<module>"), (2, "apply"), (3, "<module>")]
+    assert kernel.value("run.roots[0].stack[0].code") == "for _ in 1, 2: own(x)"
+
+
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("", "UsageError"),
+        ("--ops", "UsageError"),
+        ("--nope model(x)", "UsageError"),
+        ("x model(x)", "UsageError"),
+        ("run = = 1", "SyntaxError"),
+        ("model(x.T)", "RuntimeError"),
+    ],
+)
+def test_the_line_magic_raises(kernel, line, error):
+    kernel.run(f"%tracemodel {line}\nran = True", error=error)
+    assert kernel.value("ran, run, x.shape == (2, 4)") == (None, None, True)

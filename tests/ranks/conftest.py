@@ -7,7 +7,7 @@ from tests.ranks.launching import torchrun
 def job(tmp_path_factory):
     """The folder of the traces that ranks_job.py saved."""
     folder = tmp_path_factory.mktemp("job")
-    result = torchrun("ranks_job", folder)
+    result = torchrun("tests.ranks.ranks_job", folder)
     assert all(f"rank {rank} passed" in result.stdout for rank in range(2)), result.stderr
     assert "SIGKILL" in result.stderr
     return folder

@@ -8,12 +8,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def torchrun(job, folder):
-    """Run the module `job` of this package on two ranks, with `folder` as its argument."""
+def torchrun(module, *arguments):
+    """Run a module on two ranks."""
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *("--module", f"tests.ranks.{job}", str(folder)),
+        *("--module", module, *map(str, arguments)),
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)

@@ -98,10 +98,11 @@ class Tracing:
         self.session: Session | None = None
         self._trace: Trace | None = None
 
-    def start(self) -> Trace:
+    def start(self, variables: Variables | None = None) -> Trace:
+        """Models are named after `variables`: by default, those of the calling code."""
         if self.session is not None:
             raise TracemodelError("This trace is already running. Call tracemodel.trace() again.")
-        log, variables = Log(), Variables(_users_frame())
+        log, variables = Log(), variables or Variables(_users_frame())
         log.holders = weakref.WeakValueDictionary() if self._options.evicts else None
         recording = Recording(log, self._options)
         self._trace = Trace(log, recording)

@@ -246,14 +246,15 @@ class Recorder(Hook):
     def _note_process(self) -> None:
         """The process group may begin or end within the trace, so this is asked at both ends."""
         self._log.span = self._started, time.time()
-        distributed = torch.distributed
-        if distributed.is_available() and distributed.is_initialized():
-            self._log.rank, self._log.world_size = (
-                distributed.get_rank(),
-                distributed.get_world_size(),
-            )
-            if self._log.world_size > 1:
-                self.session.guarded(note_position, self._log)
+        if self._note_rank() and self._log.world_size > 1:
+            self.session.guarded(note_position, self._log)
+
+    def _note_rank(self) -> bool:
+        """Whether there is a process group. A whole script has one only between those ends."""
+        distributed, log = torch.distributed, self._log
+        if has_group := distributed.is_available() and distributed.is_initialized():
+            log.rank, log.world_size = distributed.get_rank(), distributed.get_world_size()
+        return has_group
 
     def _find_member(self, call: RunningCall, around: RunningCall) -> Member | None:
         """For a module that is no known part of the running model. `None` if it is not traced."""
@@ -276,6 +277,7 @@ class Recorder(Hook):
             self._replicas_running.add(member)
         if not member.count.calls:
             self._log.sites[member.site].method = running_method(member.model, call.caller)
+            self._note_rank()
         member.count.extra_replicas += joins_step
         call.step = self._outside.step = member.count.calls - member.count.extra_replicas
         self.training.iterations.note_call(call.caller)

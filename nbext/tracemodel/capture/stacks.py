@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 from enum import Enum, auto
@@ -24,6 +25,7 @@ _HIDDEN = (
         for file in torch_private.DISPATCH_FILES
     ),
 )
+_RUNS_SCRIPT = os.path.join(_OURS, "command", "script.py")
 _SHELL = re.compile(r"[\\/](IPython|ipykernel)[\\/]")
 
 
@@ -35,7 +37,7 @@ class _Treatment(Enum):
     HIDE_WITH_CALLER = auto()
     """An operator written in Python, on its way to the function mode."""
     END = auto()
-    """IPython's own frames, and everything outside them."""
+    """The frame that runs a cell or a script, and everything outside it."""
 
 
 def is_hidden(file: str) -> bool:
@@ -108,6 +110,8 @@ class StackRecorder:
         file = code.co_filename
         if code is handle_torch_function.__code__:
             return _Treatment.HIDE_WITH_CALLER
+        if file == _RUNS_SCRIPT and code.co_name == "execute":
+            return _Treatment.END
         if _SHELL.search(file):
             return _Treatment.END if code.co_name == "run_code" else _Treatment.HIDE
         return _Treatment.HIDE if is_hidden(file) else _Treatment.SHOW
@@ -124,7 +128,18 @@ class StackRecorder:
 
     def _file(self, file: str) -> tuple[str, int | None]:
         if file not in self._files:
-            compiler = getattr(running_shell(), "compile", None)
-            cell = compiler.format_code_name(file) if compiler is not None else None
-            self._files[file] = (" ".join(cell) if cell else file), modified_at(file)
+            self._files[file] = _cell_label(file) or file, modified_at(file)
         return self._files[file]
+
+
+def _cell_label(file: str) -> str:
+    """`Cell In[3]` if IPython gave this name to a cell's code, and otherwise nothing."""
+    if (shell := running_shell()) is None:
+        return ""
+    if hasattr(shell.compile, "format_code_name"):
+        return " ".join(shell.compile.format_code_name(file) or ())
+    # IPython 7, as on Colab, does not note which cell it was. The history has the same text.
+    source = "" if os.path.isfile(file) else "".join(linecache.getlines(file)).rstrip()
+    cells = shell.history_manager.input_hist_parsed if source else []
+    numbers = (n for n in reversed(range(len(cells))) if cells[n].rstrip() == source)
+    return next((f"Cell In[{number}]" for number in numbers), "")

@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -70,6 +71,16 @@ def save(logs: Sequence[Log], path: str | os.PathLike[str], name: str, **options
             refuse_other_formats(folder, name)
         formats[name].write(logs, folder, **options)
     return folder
+
+
+def check_destination(folder: Path, rank: int, among_files: bool = False) -> None:
+    """Before a long run: raise what saving this rank in our own format would raise after it."""
+    from tracemodel.formats import native
+
+    with files.reporting_failure(folder):
+        refuse_other_formats(folder, "tracemodel")
+        own = native.destination(folder, rank, among_files)
+        tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (own, *own.parents)))).close()
 
 
 def refuse_other_formats(folder: Path, name: str) -> None:

@@ -20,8 +20,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
 from tracemodel.formats import checks, dumps, exports, files
@@ -287,7 +287,9 @@ def _parse_tensor(entry: dict[str, Any], find_file: Callable[[str], Path | None]
     dumped = DumpedTensor(signature, dumps.summary_from(plain, signature.dtype))
     value = entry.get("value")
     if isinstance(value, str):
-        return dumped.with_file(find_file(value), lambda file: load_file(file).get("data"))
+        return dumped.with_file(
+            find_file(value), lambda file: safetensors.torch.load_file(file).get("data")
+        )
     if value is None or (plain and dumped.is_proven_finite):
         return dumped
     lines = [
@@ -621,7 +623,7 @@ class _TreeWriter:
             entry["value"] = printed.lines
         elif tensor is not None:
             try:
-                data = save({"data": tensor})
+                data = safetensors.torch.save({"data": tensor})
             except (KeyError, ValueError):
                 # safetensors lacks the dtype. torch cannot even print most of those.
                 entry |= {"value": repr(tensor).splitlines()} if tensor.is_complex() else {}

@@ -21,9 +21,13 @@ import ast
 import builtins
 import dis
 import gc
+import io
+import linecache
 import re
+import tokenize
 from collections.abc import Iterator
-from itertools import takewhile
+from contextlib import suppress
+from itertools import count, takewhile
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -48,6 +52,8 @@ _PANDAS_VARIABLE = re.compile(r"(?<!\w)@(\w+)")
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _EXPANDED = re.compile(r"\$\w+|\{[^}]*\}")
 _MOST_OBJECTS = 200_000
+
+_line_numbers = count(1)
 
 
 class CellRewriter:
@@ -76,6 +82,28 @@ class CellRewriter:
         if len(code.splitlines()) == 1:
             code = self._shell.prefilter_manager.prefilter_lines(code) + "\n"
         return heading + code
+
+    def cell_tree(self, line: str, body: str) -> tuple[ast.Module, str]:
+        """The wrapped syntax tree of a cell that IPython did not pass by us, and its file name."""
+        source, compiler = self.source(line, body), self._shell.compile
+        name = compiler.cache(source, self._shell.displayhook.prompt_count)
+        return self._shell.transform_ast(compiler.ast_parse(source, filename=name)), name
+
+    def statement_tree(self, line: str, statement: str) -> tuple[ast.Module, str]:
+        """The same for the line magic. The statement is a file of its own, as under `%time`."""
+        source = self._shell.input_transformer_manager.transform_cell(statement)
+        name = f"<traced line {next(_line_numbers)}>"
+        linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+        tree = self._shell.transform_ast(self._shell.compile.ast_parse(source, filename=name))
+        first = tree.body[0] if tree.body else ast.parse("pass").body[0]
+        return ast.Module(_wrapped(first, line, tree.body, "last_expr"), []), name
+
+    def is_statement(self, text: str) -> bool:
+        try:
+            ast.parse(self._shell.input_transformer_manager.transform_cell(text.strip()))
+        except SyntaxError:
+            return False
+        return True
 
     def visit(self, cell: ast.AST) -> ast.AST:
         """IPython calls this with the syntax tree of every cell."""
@@ -107,6 +135,15 @@ class CellRewriter:
         if len(statements) > 1 or not isinstance(body, str) or not body:
             return lines
         return self.source(line, body, self._blank_lines).splitlines(keepends=True)
+
+
+def is_silenced(source: str) -> bool:
+    """Whether it ends with a semicolon, comments aside."""
+    with suppress(tokenize.TokenError, SyntaxError):
+        tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+        words = [token.string for token in tokens if token.type != tokenize.COMMENT]
+        return "".join(words).rstrip().endswith(";")
+    return False
 
 
 def _leading_blank_lines(lines: list[str]) -> int:

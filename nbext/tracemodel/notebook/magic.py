@@ -1,4 +1,4 @@
-"""The `%%tracemodel` cell magic.
+"""The magics `%%tracemodel` and `%tracemodel`.
 
 `cell.CellRewriter` puts the cell's body within `with magics.tracing(line)`. That returns a
 `_TracedCell`, which starts the trace, and at the end binds, saves, compares and shows it.
@@ -16,17 +16,17 @@ import re
 import shlex
 import sys
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import CodeType, EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.magic import (
     Magics,
-    cell_magic,
+    line_cell_magic,
     magics_class,
+    needs_local_scope,
     no_var_expand,
-    output_can_be_silenced,
 )
 from torch import nn
 
@@ -37,13 +37,14 @@ from tracemodel.api.trace import load as load_trace
 from tracemodel.flags import Flags, add_flags
 from tracemodel.log.errors import OptionError, TracemodelError
 from tracemodel.notebook import display
-from tracemodel.notebook.cell import CellRewriter, may_read
+from tracemodel.notebook.cell import CellRewriter, is_silenced, may_read
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
 
 
 _SIZE_WITH_SPACE = re.compile(r"(--memory[ =]\s*[0-9.]+)\s+([kmgt]i?b)(?=\s|$)", re.IGNORECASE)
+_WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+\s*""")
 _HELP = """Run the cell, and show what every layer of its PyTorch models did.
 
 The cell behaves as it does without the magic. The trace is bound and shown also
@@ -53,6 +54,9 @@ after an error or an interrupt.
 example:
   %%tracemodel run --include '*.mlp' --steps 0,3
   model.generate(**inputs)
+
+As a line magic, it traces the statement that follows the flags:
+  out = %tracemodel --ops model(x)
 """
 
 
@@ -68,7 +72,8 @@ def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop(TraceMagics.__name__, None)
     if magics is not None:
         magics.rewriter.uninstall()
-        shell.magics_manager.magics["cell"].pop("tracemodel", None)
+        for table in shell.magics_manager.magics.values():
+            table.pop("tracemodel", None)
         if magics in shell.configurables:
             shell.configurables.remove(magics)
 
@@ -85,14 +90,21 @@ class TraceMagics(Magics):
         self._held: object = None
 
     @no_var_expand
-    @output_can_be_silenced
-    @cell_magic
-    def tracemodel(self, line: str, cell: str | EllipsisType) -> object:
-        # Only code that calls `run_cell_magic` gets here: a typed cell has been rewritten.
+    @needs_local_scope
+    @line_cell_magic
+    def tracemodel(
+        self, line: str, cell: str | EllipsisType | None = None, local_ns: Any = None
+    ) -> object:
+        # Only code that calls `run_cell_magic` gets here with a cell: a typed one was rewritten.
         if isinstance(cell, EllipsisType):
             raise UsageError("%%tracemodel cannot run below this magic. Put it on the first line.")
-        self._run(self.rewriter.source(line, cell))
-        return self.release()
+        if cell is None:
+            line, cell = split_line(line, self.rewriter.is_statement)
+            self._run(*self.rewriter.statement_tree(line, cell), local_ns)
+        else:
+            self._run(*self.rewriter.cell_tree(line, cell), self.shell.user_ns)
+        result = self.release()
+        return None if is_silenced(cell) else result
 
     def tracing(self, line: str) -> _TracedCell:
         self._held = None
@@ -119,20 +131,18 @@ class TraceMagics(Magics):
                 f"the trace would replace it: choose another name, such as {name}_trace"
             )
 
-    def _run(self, source: str) -> None:
+    def _run(self, tree: ast.Module, name: str, variables: Mapping[str, Any]) -> None:
         shell, compiler = self.shell, self.shell.compile
-        name = compiler.cache(source, shell.displayhook.prompt_count)
-        tree = shell.transform_ast(compiler.ast_parse(source, filename=name))
         # The last statement would display the result, which here is the caller's to do.
         statements = ast.Module(tree.body[:-1], [])
         with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if shell.autoawait else 0):
             code = compiler(statements, name, "exec")
         if not code.co_flags & inspect.CO_COROUTINE:
-            exec(code, shell.user_global_ns, shell.user_ns)
+            exec(code, shell.user_global_ns, variables)
         elif hasattr(shell, "kernel"):
             raise UsageError("A cell that awaits must start with %%tracemodel.")
         else:
-            shell.loop_runner(eval(code, shell.user_global_ns, shell.user_ns))
+            shell.loop_runner(eval(code, shell.user_global_ns, variables))
 
 
 def _value_at_risk(name: str, shell: Any) -> object:
@@ -232,6 +242,29 @@ def parse_line(line: str, variables: Mapping[str, Any]) -> MagicLine:
     flags = Flags.of(parsed)
     reference = None if flags.against is None else _reference(flags.against, variables)
     return MagicLine(name, flags, reference)
+
+
+def split_line(line: str, is_statement: Callable[[str], bool]) -> tuple[str, str]:
+    """The line magic's name and flags, and the statement after them."""
+    takes_value = {
+        flag: action.nargs != 0 for action in _parser()._actions for flag in action.option_strings
+    }
+    first, *others = line.split() or [""]
+    is_named = others and first.isidentifier() and not keyword.iskeyword(first)
+    end = line.index(first) + len(first) if is_named and not is_statement(line) else 0
+    named = end
+    while word := re.match(r"\s*(--[a-z][a-z-]*)", line[end:]):
+        sized = _SIZE_WITH_SPACE.match(line, end + word.start(1))
+        whole = sized or _WORD.match(line, end + word.start(1))
+        end = whole.end() if whole else len(line)
+        if whole and not sized and takes_value.get(whole[0].strip()):
+            end = value.end() if (value := _WORD.match(line, end)) else len(line)
+    if not line[end:].strip():
+        raise usage_error("Put a statement after %tracemodel, or %%tracemodel on top of a cell")
+    # The first word of a statement with a syntax error is no name.
+    if end == named and not is_statement(line[end:]):
+        end = 0
+    return line[:end], line[end:].strip()
 
 
 def describe_flags() -> str:
