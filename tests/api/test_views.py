@@ -7,7 +7,8 @@ from tests import models
 
 COLUMNS = (
     "call model path type kind index step rank role name shape dtype device numel "
-    "mean std min max norm zeros nan inf kept iteration"
+    "mean std min max norm zeros nan inf kept iteration "
+    "training requires_grad absmax depth layer grad_of"
 )
 
 

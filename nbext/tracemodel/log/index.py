@@ -205,8 +205,8 @@ class LogIndex:
         return bool(self.enters[outer] <= self.enters[inner] < self.exits[outer])
 
     @cached_property
-    def _levels(self) -> list[tuple[Column, Column]]:
-        """For each depth below the roots, deepest first: its calls, and their parents."""
+    def depths(self) -> Column:
+        """By call: how many calls are around it."""
         # The added cell is the one that `NONE` picks.
         above = np.append(self.calls["parent"], NONE)
         depths = (above != NONE).astype(np.int32)
@@ -214,9 +214,15 @@ class LogIndex:
         while above.max() != NONE:
             depths += depths[above]
             above = above[above]
+        small: Column = depths[:-1].astype(np.min_scalar_type(depths.max()))
+        return small
+
+    @cached_property
+    def _levels(self) -> list[tuple[Column, Column]]:
+        """For each depth below the roots, deepest first: its calls, and their parents."""
         # NumPy sorts small integers in linear time.
-        order = np.argsort(depths[:-1].astype(np.min_scalar_type(depths.max())), kind="stable")
-        levels = np.split(order, np.cumsum(np.bincount(depths[:-1]))[:-1])[:0:-1]
+        order = np.argsort(self.depths, kind="stable")
+        levels = np.split(order, np.cumsum(np.bincount(self.depths))[:-1])[:0:-1]
         return [(calls, self.calls["parent"][calls].astype(np.intp)) for calls in levels]
 
     # Steps
@@ -450,6 +456,11 @@ def _own_name(site: Site) -> str:
 
 
 # Finding calls by name
+
+
+def natural_key(path: str) -> tuple[list[str], str]:
+    """Sorts alphabetically, but with `layers.2` before `layers.10` and `fc2` before `fc10`."""
+    return INDEX.sub(lambda number: number[0].zfill(20), path).split("."), path
 
 
 def search(index: LogIndex, text: str) -> Column:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tracemodel.log.index import COUNTS, STATISTICS, Column, LogIndex, search
+from tracemodel.log.index import COUNTS, STATISTICS, Column, LogIndex, natural_key, search
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name, module_name, shape_text, sharding_text, short_dtype
@@ -336,7 +337,7 @@ def _holds(ascending: Column, call: int) -> bool:
 
 
 class TensorTable:
-    """The slots of one call, or of the calls that match `text`, ordered by the column `sort`."""
+    """The slots of one call, or those that match `text`, ordered by the column `sort`."""
 
     def __init__(
         self,
@@ -351,7 +352,7 @@ class TensorTable:
         if call is not None:
             self._slots = np.flatnonzero(owners == call)
         elif text.strip():
-            self._slots = np.flatnonzero(search(self._index, text)[owners])
+            self._slots = np.flatnonzero(_search_slots(self._index, text))
         else:
             self._slots = np.arange(len(owners), dtype=np.int32)
         # A slice spares copying columns of millions.
@@ -383,6 +384,25 @@ class TensorTable:
             idle += ["device"] if len({signature.device for signature in signatures}) <= 1 else []
         is_sharded = any(signature.sharding for signature in signatures)
         return idle if is_sharded else [*idle, "placements"]
+
+
+def _search_slots(index: LogIndex, text: str) -> Column:
+    """By slot: whether each word of `text` fits its call, or its role, name or dtype."""
+    slots, found = index.slots, np.ones(index.slots.length, bool)
+
+    def fitting(labels: Iterable[str], glob: str) -> Column:
+        glob = glob.replace("[", "[[]")
+        return np.array([fnmatchcase(label.lower(), glob) for label in labels], bool)
+
+    for word in text.lower().split():
+        fits = search(index, word)[slots["call"]]
+        fits |= fitting(index.names, f"*{word}*")[slots["name"]]
+        # These two go by their start, or `float16` would find `bfloat16`.
+        fits |= fitting((role.name for role in Role), f"{word}*")[slots["role"]]
+        dtypes = [signature.dtype for signature in index.signatures]
+        by_dtype = fitting(dtypes, f"{word}*") | fitting(map(short_dtype, dtypes), f"{word}*")
+        found &= fits | by_dtype[index.values["signature"]][slots["value"]]
+    return found
 
 
 def tensor_row(log: Log, slot: int) -> Json:
@@ -440,11 +460,7 @@ def _value_keys(index: LogIndex, name: str) -> Column:
 
 def alphabetical(labels: Sequence[str]) -> Column:
     """Each label's position in alphabetical order, but with `layers.2` before `layers.10`."""
-
-    def padded(label: str) -> list[str]:
-        return [part.zfill(12) if part.isdigit() else part for part in label.split(".")]
-
-    positions = {label: at for at, label in enumerate(sorted(set(labels), key=padded))}
+    positions = {label: at for at, label in enumerate(sorted(set(labels), key=natural_key))}
     return np.array([positions[label] for label in labels], np.float64)
 
 
