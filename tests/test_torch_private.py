@@ -357,6 +357,19 @@ def test_what_a_node_saved_and_whether_it_is_packed():
         assert torch_private.has_packed_tensors(x[torch.tensor([0])].grad_fn)
 
 
+def test_fused_kernels():
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(torch_private.fused_kernels().get(func.overloadpacket))
+            return func(*args, **(kwargs or {}))
+
+    seen, x = set(), torch.ones(1, 2, 4)
+    with torch.no_grad(), Seen():
+        nn.functional.scaled_dot_product_attention(x[None], x[None], x[None])
+        nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()(x)
+    assert seen == {None, "fused attention", "fused encoder layers"}
+
+
 def test_operators_on_lists_and_the_layers_that_depend_on_the_mode():
     parts = [torch.tensor([3.0, 4.0]).half()]
     assert torch_private.each_norm(parts, 2, dtype=torch.float64) == (torch.tensor(5.0).double(),)

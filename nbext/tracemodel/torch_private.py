@@ -463,6 +463,20 @@ def registered_operator(function: Any) -> tuple[str, list[str]] | None:
     return (str(function), []) if isinstance(function, torch._ops.OpOverloadPacket) else None
 
 
+def fused_kernels() -> dict[Any, str]:
+    """The operators that hide matrix products from torch's count of FLOPs, with what they are."""
+    kinds = {
+        "_scaled_dot_product_flash_attention_for_cpu": "fused attention",
+        "_native_multi_head_attention": "fused attention",
+        "_transformer_encoder_layer_fwd": "fused encoder layers",
+        "mkldnn_rnn_layer": "fused recurrent layers",
+        "_cudnn_rnn": "fused recurrent layers",
+        "_grouped_mm": "grouped matrix products",
+    }
+    aten = torch.ops.aten
+    return {getattr(aten, name): kind for name, kind in kinds.items() if hasattr(aten, name)}
+
+
 version_counter: Callable[[Tensor], int] = operator.attrgetter("_version")
 """Counts most writes to a tensor. It raises for an inference tensor, which counts none."""
 

@@ -318,6 +318,28 @@ class Call:
 
         return zoom(self._live(), self._id, self._trace._start_trace)
 
+    def attention(self) -> Tensor:
+        """The attention weights, `[batch, heads, queries, keys]`, before dropout and on the CPU.
+
+        The step runs again, so it also works where a fused kernel never made them. Raises
+        `ReplayError` unless that gives the recorded results, and `TensorUnavailable` unless the
+        call attends exactly once.
+        """
+        from tracemodel.replay.attention import attention_of
+
+        return attention_of(self._live(), self._id)
+
+    @property
+    def cache(self) -> dict[str, Tensor]:
+        """The tensors inside stateful arguments, such as a KV cache, as the call found them.
+
+        They are CPU copies, named as `cache.layers.0.keys`. Each use runs the step
+        again, and raises `ReplayError` unless that gives the recorded results.
+        """
+        from tracemodel.replay.inspection import cache_of, may_have_cache
+
+        return cache_of(self._live(), self._id) if may_have_cache(self._log, self._id) else {}
+
     def program(self) -> Program:
         """This call as straight-line Python over torch operators, which runs with no arguments."""
         from tracemodel.replay.program import program_of

@@ -23,6 +23,7 @@ from tracemodel.capture.hooks import unobserved
 from tracemodel.log import index
 from tracemodel.log.errors import (
     OptionError,
+    ReplayError,
     TensorUnavailable,
     TraceFormatError,
     UnknownCallError,
@@ -242,6 +243,19 @@ class Trace(Displayable):
         """Write the trace and its kept tensors to the folder `path`, which is returned."""
         return self._save(path, format)
 
+    def profile(self, step: int | None = None) -> pd.DataFrame:
+        """The time, FLOPs, parameters and bytes of each module in one step, by default the last.
+
+        The step's forward pass runs again a few times, with no tensor measured. Raises
+        `ReplayError` unless it makes the recorded calls, with the recorded shapes.
+        """
+        from tracemodel.replay import profile
+
+        recording = self._live()
+        return profile.cost_table(
+            profile.profile(recording, profile.calls_of_step(self._log, step))
+        )
+
     def close(self) -> None:
         """Free the kept tensors and their files, and let go of the models. The summaries stay."""
         self._run.close()
@@ -272,6 +286,14 @@ class Trace(Displayable):
     def _log(self) -> Log:
         """For code that shows one log. Of several ranks, it is the one the verdict is about."""
         return self._run.log(self._rank)
+
+    def _live(self) -> Recording:
+        if self._recording is None:
+            raise ReplayError(
+                "This trace was loaded from disk, and an experiment needs the live model. "
+                "Trace the model in this process."
+            )
+        return self._recording
 
     def _frozen(self) -> Trace:
         """For what keeps the numbers of rows: a copy, if a window may yet change them."""

@@ -163,6 +163,15 @@ def _convolves(module: nn.Module) -> bool:
     return any(map(_CUDNN_OPERATOR.fullmatch, names.difference(children)))
 
 
+def computes_attention(module: nn.Module) -> bool:
+    """Whether its own `forward` names torch's attention, or a softmax and a matrix product."""
+    if (forward := _class_forward(module)) is None:
+        return False
+    names = {*_names_in(forward.__code__), *(op.argrepr for op in dis.get_instructions(forward))}
+    multiplies = not names.isdisjoint(("@", "matmul", "bmm", "einsum"))
+    return "scaled_dot_product_attention" in names or ("softmax" in names and multiplies)
+
+
 def _names_in(code: CodeType) -> list[str]:
     inner = (_names_in(item) for item in code.co_consts if type(item) is CodeType)
     return [*code.co_names, *(name for names in inner for name in names)]

@@ -11,5 +11,6 @@ on a `stage`, hidden from traces and safe from other threads, and a `backup` put
 `verify` compares the result with the recording, and looks for the cause of a difference.
 
 The rest are clients of `rerun`: `results` replays a call and recomputes a tensor, `zoom` traces a
-call's operators, and `graph`, `program` and `export` turn a call into Python.
+call's operators, `inspection` and `attention` look at what a trace does not hold, `profile` finds
+what each module costs, and `graph`, `program` and `export` turn a call into Python.
 """

@@ -538,11 +538,11 @@ class _Space:
 
 def walk_all(name: str, root: object, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """All that lies beneath `root` outside modules, except deep within libraries' objects."""
-    return reachable({name: root}, modules=False, seen=seen, is_limited=_is_of_a_library)
+    return reachable({name: root}, modules=False, seen=seen, is_limited=is_of_a_library)
 
 
 @weakly_cached
-def _is_of_a_library(kind: type) -> bool:
+def is_of_a_library(kind: type) -> bool:
     """Such an object may lead to the whole process."""
     is_container = issubclass(kind, (SimpleNamespace, *BUILTIN_CONTAINERS))
     return "__file__" in home_of(kind) and not (is_container or is_users_module(home_of(kind)))
