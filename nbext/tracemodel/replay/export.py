@@ -32,8 +32,9 @@ from tracemodel.log.schema import LoopFault, Role
 from tracemodel.log.store import copy_to_host
 from tracemodel.log.wording import call_name
 from tracemodel.measure.tensors import is_ordinary
-from tracemodel.replay.graph import GRADIENT, Graph, Redactor, as_recorded, fail, graph_of
+from tracemodel.replay.graph import GRADIENT, as_recorded, fail, graph_of
 from tracemodel.replay.modes import as_tensor, torch_random_state
+from tracemodel.replay.nodes import Graph, Redactor
 from tracemodel.replay.program import Program, checked_program, tensors_of
 from tracemodel.replay.rerun import Replay, differing
 from tracemodel.replay.snapshot import Recording

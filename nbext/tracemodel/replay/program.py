@@ -19,8 +19,9 @@ from tracemodel.measure.tensors import is_ordinary, signature_of
 from tracemodel.replay.arguments import unknown_name
 from tracemodel.replay.backup import borrow_modes, borrow_random_state
 from tracemodel.replay.changes import checksum_of
-from tracemodel.replay.graph import Graph, Output, as_recorded, copies_of, fail, graph_of
+from tracemodel.replay.graph import Output, as_recorded, fail, graph_of
 from tracemodel.replay.modes import Modes, RandomState, random_state, torch_random_state
+from tracemodel.replay.nodes import Graph, copies_of
 from tracemodel.replay.rerun import Replay
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage

@@ -49,13 +49,14 @@ from tracemodel.replay.backup import (
     refusing_random_numbers,
 )
 from tracemodel.replay.changes import Baseline, is_plain_array
+from tracemodel.replay.copier import Uncopied, contains
 from tracemodel.replay.holders import leads_to
 from tracemodel.replay.modes import random_fingerprint
 from tracemodel.replay.objects import is_parameter
 from tracemodel.replay.snapshot import Recording, Snapshot, by_name
 from tracemodel.replay.stage import Stage, on_private_stage
 from tracemodel.replay.state import History, State, restore, set_attribute
-from tracemodel.replay.tensors import Rebuilder, Uncopied, contains, laid_out_like, with_grad
+from tracemodel.replay.tensors import Rebuilder, laid_out_like, with_grad
 from tracemodel.replay.weights import Changes, weights_at
 from tracemodel.torch_private import no_dispatch, no_function_modes
 

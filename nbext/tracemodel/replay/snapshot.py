@@ -35,6 +35,7 @@ from tracemodel.measure import device
 from tracemodel.measure.budget import Place
 from tracemodel.measure.meter import Meter
 from tracemodel.replay.changes import Code
+from tracemodel.replay.copier import Key
 from tracemodel.replay.holders import Holders, count_references
 from tracemodel.replay.modes import (
     Modes,
@@ -46,7 +47,7 @@ from tracemodel.replay.modes import (
 )
 from tracemodel.replay.objects import Frozen, Weight, freeze, light_size, linked
 from tracemodel.replay.state import History, State, size_of
-from tracemodel.replay.tensors import KeptTensor, Key, TensorKeeper
+from tracemodel.replay.tensors import KeptTensor, TensorKeeper
 from tracemodel.replay.weights import Updates, WeightKeeper
 from tracemodel.torch_private import parameter_table
 

@@ -41,18 +41,16 @@ from tracemodel.replay.changes import (
     stamp_of,
     stamps_of,
 )
-from tracemodel.replay.objects import Frozen, Link
-from tracemodel.replay.tensors import (
+from tracemodel.replay.copier import (
     Copier,
-    KeptTensor,
     Key,
-    Memory,
-    TensorKeeper,
     Uncopied,
     contains,
     is_arranged_alike,
     is_unchanged,
 )
+from tracemodel.replay.objects import Frozen, Link
+from tracemodel.replay.tensors import KeptTensor, Memory, TensorKeeper
 from tracemodel.torch_private import (
     buffer_table,
     children_table,
