@@ -76,13 +76,21 @@ def test_calls_bytes_and_time_of_a_model_that_was_trained_since():
     assert all(map(torch.equal, before, after))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_step_of_two_models_and_a_fused_layer():
     layer, loss = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), nn.MSELoss()
+    encoder, padding = nn.TransformerEncoder(layer, 1).eval(), torch.tensor([[False, False, True]])
     with tracemodel.trace() as run, torch.no_grad():
-        loss(layer(x := torch.ones(1, 3, 8)), x)
+        loss(encoder(x := torch.ones(1, 3, 8), src_key_padding_mask=padding), x)
     frame = run.profile()
-    assert list(frame.model) == ["layer", "loss"] and not frame.saved_bytes.any()
+    assert list(frame.model) == ["encoder", "encoder", "loss"] and not frame.saved_bytes.any()
     assert frame.attrs["uncounted"] == ["fused encoder layers"]
+
+
+def test_a_model_that_differentiates_itself():
+    model = models.Apply(torch.func.grad(lambda x: (x @ x).sum()))
+    frame = traced(model, torch.ones(2, 2)).profile()
+    assert frame.flops[0] == 3 * 16 and frame.saved_bytes.isna().all()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Gap, Role
 from tracemodel.log.wording import call_name, dotted
 from tracemodel.measure.tensors import Unreadable, content_of, is_ordinary, signature_of, unwrap
+from tracemodel.replay.objects import is_parameter
 from tracemodel.replay.rerun import Replay, Stop, outputs_of, rerun, set_up
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
@@ -69,6 +70,7 @@ class Cost:
     """The elements of each parameter, by `id`, so that a tied one counts once."""
     saved: dict[object, int] = field(default_factory=dict)
     """The bytes of each storage that is kept for the backward pass."""
+    knows_saved: bool = True
     uncounted: set[str] = field(default_factory=set)
     """The kernels that ran within it, whose FLOPs torch does not count."""
 
@@ -77,8 +79,8 @@ class Cost:
         return sum(self.weights.values())
 
     @property
-    def saved_bytes(self) -> int:
-        return sum(self.saved.values())
+    def saved_bytes(self) -> int | None:
+        return sum(self.saved.values()) if self.knows_saved else None
 
     def add(self, other: Cost) -> None:
         self.calls += other.calls
@@ -88,6 +90,7 @@ class Cost:
         self.output_bytes += other.output_bytes
         self.weights |= other.weights
         self.saved |= other.saved
+        self.knows_saved &= other.knows_saved
         self.uncounted |= other.uncounted
 
 
@@ -122,8 +125,12 @@ def _merged(costs: Iterable[Cost]) -> list[Cost]:
 
 
 def _profile(recording: Recording, row: int) -> list[Cost]:
-    sizes, flops, timings = _Sizes(), _Flops(), list[_Clock]()
-    _run(recording, row, sizes)
+    sizes, flops, timings = _Sizes(watches_autograd=True), _Flops(), list[_Clock]()
+    try:
+        _run(recording, row, sizes)
+    except ReplayError:
+        # A model that calls `torch.func.grad` or its kin allows no hooks on saved tensors.
+        _run(recording, row, sizes := _Sizes(watches_autograd=False))
     _run(recording, row, flops)
     start = perf_counter()
     while not timings or (
@@ -208,8 +215,9 @@ class _Meter:
 class _Sizes(_Meter):
     """Counts calls, parameters and bytes, and checks the run against the log."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, watches_autograd: bool) -> None:
         super().__init__()
+        self._watches_autograd = watches_autograd
         self.accelerators: set[torch.device] = set()
         self._storages: dict[int, tuple[object, UntypedStorage]] = {}
         """By `id`: a key that outlasts the run, and the storage, so that no other gets its `id`."""
@@ -220,7 +228,10 @@ class _Sizes(_Meter):
     def running(self, step: Replay) -> Iterator[None]:
         self._log = log = step.recording.log
         self._missing = {row for row in step.rows if log.site_of(row).kind == "module"}
-        with torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor):
+        buffers = [buffer for model in step.snapshot.models for buffer in model.buffers()]
+        self._of_buffers = {id(storage_of(buffer)) for buffer in buffers}
+        hooks = torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor)
+        with hooks if self._watches_autograd else nullcontext():
             yield
         if self._missing and not self.stray:
             self.stray = f"it no longer calls {call_name(log, min(self._missing))}"
@@ -234,6 +245,7 @@ class _Sizes(_Meter):
 
     def _begin(self, call: RunningCall, own: Cost) -> None:
         own.calls += 1
+        own.knows_saved = self._watches_autograd
         self._modules[own.name] = call.subject
         self._missing.discard(call.row)
         name = dotted(own.name.model, own.name.path)
@@ -259,11 +271,14 @@ class _Sizes(_Meter):
         raise Stop
 
     def _save(self, tensor: Tensor) -> Tensor:
-        """Weights and their views take no further memory, and so do not count."""
+        """Parameters, buffers and their views take no further memory, and so do not count."""
         with torch_private.no_function_modes():
             base = torch_private.view_base(tensor)
-            is_weight = isinstance(tensor if base is None else base, nn.Parameter)
-            if not is_weight and isinstance(storage := storage_of(unwrap(tensor)), UntypedStorage):
+            storage = storage_of(unwrap(tensor))
+            is_weight = (
+                is_parameter(tensor if base is None else base) or id(storage) in self._of_buffers
+            )
+            if isinstance(storage, UntypedStorage) and not is_weight:
                 key, _ = self._storages.setdefault(id(storage), (object(), storage))
                 for cost in self._charged():
                     cost.saved[key] = storage.nbytes()
@@ -296,7 +311,9 @@ class _Flops(_Meter):
         super().__init__()
         kernels = torch_private.fused_kernels().items()
         notes = {op: partial(self._note, what) for op, what in kernels if op not in flop_registry}
-        self._counter = FlopCounterMode(display=False, custom_mapping=notes)
+        self._counter = FlopCounterMode(display=False)
+        # As a `custom_mapping` they would be given shapes, which a nested tensor does not have.
+        self._counter.flop_registry |= notes
         self._counter.mod_tracker = _NoTracker()
         self._starts: dict[RunningCall, int] = {}
 
@@ -310,7 +327,7 @@ class _Flops(_Meter):
         # Set and not added to, since a module may have called itself meanwhile.
         chain[-1].flops = self._counter.get_total_flops() - self._starts.pop(call)
 
-    def _note(self, what: str, *shapes: object, **named: object) -> int:
+    def _note(self, what: str, *operands: object, **named: object) -> int:
         for cost in self._charged():
             cost.uncounted.add(what)
         return 0
@@ -376,6 +393,8 @@ def cost_table(costs: Sequence[Cost]) -> pd.DataFrame:
             **{name: [getattr(cost, name) for cost in costs] for name in FIGURES},
         }
     )
+    if not all(cost.knows_saved for cost in costs):
+        frame["saved_bytes"] = frame["saved_bytes"].astype("Int64")
     if len({cost.name.model for cost in costs}) > 1:
         frame["model"] = pd.Categorical([cost.name.model for cost in costs])
     frame.attrs["uncounted"] = sorted(set().union(*(cost.uncounted for cost in costs)))
