@@ -4,7 +4,8 @@ Start with `report.compare_sides`, which runs the stages in this order:
 
 1. `pairs` pairs the calls of the two runs.
 2. `rows` pairs their tensors, one row for each pair. Its `Outcome` is what later stages fill in.
-3. `check` says of each row whether its tensors agree, and `plain` does so for other results.
+3. `cases` gathers what is known of each row, and `check` says whether its tensors agree. `plain`
+   does so for other results.
 4. `locate` follows the first difference that matters back to the call that made it.
 5. `explain` puts that divergence into words. If there is none, `evidence` decides whether there
    is enough to say that the runs agree.

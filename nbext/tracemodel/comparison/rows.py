@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cached_property
@@ -54,6 +55,20 @@ ROW = np.dtype(
 
 `reason` is a position in `Outcome.reasons`.
 """
+
+
+class Result(NamedTuple):
+    """The cells of a row that checking fills in."""
+
+    state: State
+    basis: Basis
+    max_abs_error: float = math.nan
+    relative_error: float = math.nan
+    cosine: float = math.nan
+    outside: float = math.nan
+    tolerance: float = math.nan
+    reason: str = ""
+    """Why it has its state, if the error and the tolerance do not tell."""
 
 
 class Status(IntEnum):
