@@ -418,3 +418,14 @@ def test_every_rank_needs_evidence(odd, words, tmp_path):
         compare(reference, healthy).assert_close()
         verdict = doubt(compare(reference, mixed))
         assert words in verdict
+
+
+def test_steps_with_other_numbers_pair_only_if_one_side_ran_just_those():
+    early, late = (looped(stack(), 6, steps=steps) for steps in ([0, 1], [4, 5]))
+    assert "recorded steps 0 to 1, and the candidate steps 4 to 5" in doubt(compare(early, late))
+    assert "no step in common" in doubt(compare(looped(stack()), late))
+    assert "at step 0 (the candidate's step 4)" in compare(looped(stack(), 2), late).verdict
+    with tracemodel.trace(model := stack()) as alone:
+        model(X + 5)
+    verdict = compare(looped(stack(), 6, steps=[5]), alone).verdict
+    assert "the reference's step 5 was compared with the candidate's step 0" in verdict

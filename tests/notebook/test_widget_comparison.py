@@ -133,3 +133,24 @@ def test_blame_on_an_unpaired_wrapper_opens_on_the_tensors_that_show_it():
     assert comparison.first.reference in comparison.unpaired.reference
     given = every_row(widget, "metrics", call=widget.selected)[0]
     assert (given["role"], given["state"]) == ("input", "differs")
+
+
+def test_a_training_loop_is_counted_in_iterations():
+    def trained(rate):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        with tracemodel.trace(model) as run:
+            for _ in range(3):
+                for micro_batch in torch.eye(4).split(2):
+                    model(micro_batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return run
+
+    comparison = tracemodel.compare(trained(0.1), trained(0.2))
+    widget = comparison.widget()
+    screen = widget._screen
+    assert "at iteration 1" in comparison.verdict and screen["place"]["view"]["step"] == 1
+    assert (screen["unit"], screen["steps"]) == ("iteration", {"first": 0, "last": 2})
+    assert [point["step"] for point in ask(widget, "errors", step=2)["points"]] == [2, 2]

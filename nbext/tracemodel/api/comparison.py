@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -112,20 +112,27 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     rename: Rename | None = None,
+    row: int | None = None,
 ) -> Comparison:
     """Find the first call where two traces, live or saved, part.
 
     By default each call may add the error that rounding explains. With `rtol` or `atol`, every
     element must pass `torch.allclose` instead. Integers must always be equal.
     `rename` maps paths, or their prefixes, of one side to those of the other, or is a function
-    that does.
+    that does. With `row`, the reference is one sample, and is compared with that row of a batched
+    candidate, less the row's padding.
     """
     tolerance = _tolerance(rtol, atol)
+    if row is not None and (isinstance(row, bool) or not isinstance(row, Integral) or row < 0):
+        raise OptionError(f"row must be a whole number from 0 up, not {row!r}.")
     with unobserved():
         ours, theirs = _as_trace(reference)._frozen(), _as_trace(candidate)._frozen()
         if ours._spans_ranks or theirs._spans_ranks:
+            if row is not None:
+                raise OptionError("row needs traces of one rank. Pass trace.on_rank(n).")
             return _compare_ranks((ours, theirs), tolerance, rename)
-        return Comparison(ours, theirs, compare_sides(*_sides_of(ours, theirs), tolerance, rename))
+        outcome = compare_sides(*_sides_of(ours, theirs), tolerance, rename, row)
+        return Comparison(ours, theirs, outcome)
 
 
 def _sides_of(reference: Trace, candidate: Trace) -> tuple[Side, Side]:

@@ -57,7 +57,7 @@ def doubts_about(outcome: Outcome) -> Iterator[str]:
     for side in outcome.both:
         yield from losses(side.log, f"the {side.label}")
     ours, theirs = outcome.pairs.steps
-    if ours != theirs:
+    if ours != theirs and not after_the_row(outcome).any():
         yield f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
     if outcome.tolerance is not None and (unread := agreeing_bases(outcome)[Basis.SUMMARY]):
         yield f"rtol and atol could not be checked for {count(unread, 'tensor')}. {_KEEP}"
@@ -78,12 +78,21 @@ def doubts_about(outcome: Outcome) -> Iterator[str]:
         yield f"{count(summed, 'gradient')} of several backward passes could not be summed. {_KEEP}"
 
 
+def after_the_row(outcome: Outcome) -> Column:
+    """By call of the candidate: whether `generate()` made it once the sample alone had ended."""
+    side = outcome.candidate
+    if side.row is None or any(
+        len(one.log.method_results.get("generate", ())) != 1 for one in outcome.both
+    ):
+        return np.zeros(len(side.steps), bool)
+    is_later: Column = side.steps > outcome.reference.steps.max(initial=NONE)
+    return is_later
+
+
 def left_out(outcome: Outcome) -> Iterator[str]:
     """The results that the user chose not to record, and of which nothing can be said."""
     for side in outcome.both:
-        # An old trace notes no gaps, but its steps keep their numbers.
-        skips_steps = side.is_old and len(side.index.steps) <= side.index.steps.max(initial=NONE)
-        if Gap.STEPS in side.log.gaps or skips_steps:
+        if side.skips_steps:
             yield f"the {side.label} ran steps that it did not record"
         elif side.log.settled.calls:
             yield f"the {side.label} kept only a window of its iterations"
@@ -159,6 +168,10 @@ def _weak_results(outcome: Outcome) -> Iterator[str]:
     is_result = np.isin(rows["reference"], reference.index.results)
     is_result |= np.isin(rows["candidate"], outcome.candidate.index.results)
     is_result &= reference.numels[reference.values_in(rows)] != 0
+    # A row has no loss of its own. Where the loss is all that a model returns, that is a doubt.
+    is_excused = outcome.has_agreeing_tensor[rows["pair"]] | ~outcome.pairs.is_final[rows["pair"]]
+    is_excused |= reference.index.by_site(is_loss_site)[outcome.pairs.reference[rows["pair"]]]
+    is_result &= ~(np.isin(rows["candidate"], outcome.candidate.pooled) & is_excused)
     agrees = rows["state"] == State.AGREES
     for is_weak, words in (
         (rows["state"] == State.UNKNOWN, f"could not be compared. {_KEEP}"),
@@ -288,6 +301,8 @@ def _lone_passes(outcome: Outcome) -> Iterator[str]:
     ]
     for own, (side, calls) in enumerate(outcome.sides()):
         is_lone = side.index.is_model & ~side.index.holds_any(calls)
+        if own:
+            is_lone &= ~after_the_row(outcome)
         if side.own_weights.any():
             is_lone &= side.index.subtree_sums(side.own_weights) > 0
         # Loose layers may be fused on one side and split on the other.
@@ -337,6 +352,8 @@ def _unpaired_results(outcome: Outcome) -> Iterator[str]:
     for (side, calls), alone in zip(outcome.sides(), outcome.unpaired(), strict=True):
         is_last = side.enters > side.enters[calls[~side.is_op[calls]]].max(initial=NONE)
         is_last[calls] = False
+        if side is outcome.candidate:
+            is_last &= ~after_the_row(outcome)
         # On several ranks, last operators also gather what the model returned.
         is_own_code = is_native and side.log.world_size == 1
         operators = alone[(is_last & side.is_op & (side.parents == NONE))[alone] & is_own_code]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tracemodel.comparison import metrics
 from tracemodel.comparison.metrics import Tolerance, epsilon_gap, roundoff_of
+from tracemodel.comparison.padding import input_causes, may_mix_positions
 from tracemodel.comparison.rows import Basis, Culprit, Outcome, State, Status
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.findings.messages import at_step
@@ -78,7 +79,22 @@ def explain(outcome: Outcome, culprit: Culprit) -> Explanation:
             "A window dropped the iterations before this one, and the runs may have parted there. "
             "To compare them, trace both runs with a larger window or with none."
         )
-    return Explanation(*calls, _headline(outcome, culprit, calls), details)
+    causes = input_causes(outcome, culprit)
+    details[1:1] = [f"Also, {cause}." for cause in causes[1:]]
+    is_unexplained = outcome.candidate.row is not None and culprit.kind == "output" and not causes
+    if is_unexplained and may_mix_positions(outcome, culprit):
+        details.append(
+            "If the model is the same on both sides, the row's padding or the other rows of the "
+            "batch reach its result here."
+        )
+    headline = _headline(outcome, culprit, calls)
+    if causes and culprit.kind != "input":
+        headline = f"{headline.removesuffix('.')}: {causes[0]}."
+    elif causes and outcome.candidate.row is not None:
+        headline = f"The runs first differ in what {_name(outcome, calls)} is given: {causes[0]}."
+    elif causes:
+        headline = f"The inputs already differ: {causes[0]}."
+    return Explanation(*calls, headline, details)
 
 
 def _blamed_calls(outcome: Outcome, culprit: Culprit) -> tuple[int, int]:
@@ -126,7 +142,10 @@ def _name(outcome: Outcome, calls: tuple[int, int]) -> str:
     name = call_name(ours, calls[0])
     if ours.site_of(calls[0]).path != theirs.site_of(calls[1]).path:
         name += f" (the candidate's {call_name(theirs, calls[1])})"
-    return name + at_step(ours, calls[0])
+    if ours.calls[calls[0]].step == theirs.calls[calls[1]].step:
+        return name + at_step(ours, calls[0])
+    turns = (side.turn(call) for side, call in zip(outcome.both, calls, strict=True))
+    return "{} at {} (the candidate's {})".format(name, *turns)
 
 
 def _follows_dropped_step(outcome: Outcome, calls: tuple[int, int]) -> bool:
@@ -404,7 +423,9 @@ def _arguments(side: Side, call: int) -> dict[str, str]:
 
 def _missing_inputs(outcome: Outcome, pair: int) -> Iterator[str]:
     for label, name in _unmatched(outcome, pair, Role.INPUT):
-        yield f"Only the {label} was given a tensor for {name}."
+        # A batch needs a mask, where one sample can do without.
+        if outcome.candidate.row is None or "mask" not in name:
+            yield f"Only the {label} was given a tensor for {name}."
 
 
 def _unmatched(outcome: Outcome, pair: int, role: Role) -> Iterator[tuple[str, str]]:

@@ -174,8 +174,28 @@ def _is_harmless(index: RowIndex, pair: int) -> bool:
     is_whole_model = index.pairs.parent[pair] == NONE and not path
     if index.one_crashed[pair] or is_whole_model:
         return False
+    if index.candidate.row is not None and _is_laid_out_for_batch(index, pair):
+        return True
     is_excused = _is_put_back if index.in_same_code[pair] else _is_absorbed
     return all(is_excused(index, pair, row) for row in index.differing(pair, Role.OUTPUT))
+
+
+def _is_laid_out_for_batch(index: RowIndex, pair: int) -> bool:
+    """Whether it differs because of what it was given in a batch, and yet the row comes out right.
+
+    Rotary tables may start at any position, and an expert gets the tokens of all rows, mixed.
+    """
+    ancestors, call = index.pairs.ancestors_of(pair), index.pairs.reference[pair]
+    if index.input_states[pair] == State.AGREES:
+        return False
+    if index.reference.is_leaf[call] and not index.reference.own_weights[call]:
+        outputs = index.differing(pair, Role.OUTPUT)
+        uses = [use for row in outputs for use in _same_tensors(index, row, Role.INPUT).tolist()]
+        if index.main_input_state(pair) == State.AGREES:
+            ancestors += index.rows["pair"][uses].tolist()
+        return _any_agrees(index, ancestors, within=np.inf)
+    within = float(index.errors[pair]) / 20
+    return index.main_input_state(pair) != State.AGREES and _any_agrees(index, ancestors, within)
 
 
 def _is_put_back(index: RowIndex, pair: int, row: int) -> bool:

@@ -106,10 +106,25 @@ def _pair_passes(
     for left, right in _paired_models(ours, theirs):
         our_steps, their_steps = _by_step(reference, left), _by_step(candidate, right)
         shared = [(our_steps[step], their_steps[step]) for step in our_steps if step in their_steps]
-        paired += shared or list(zip(our_steps.values(), their_steps.values(), strict=False))
+        if not shared and _may_count_from_elsewhere(reference, candidate):
+            shared = list(zip(our_steps.values(), their_steps.values(), strict=False))
+        paired += shared
         counts.append((len(our_steps), len(their_steps)))
     steps = max(counts, key=lambda both: (abs(both[0] - both[1]), both), default=(0, 0))
     return paired, steps
+
+
+def _may_count_from_elsewhere(reference: Side, candidate: Side) -> bool:
+    """Whether steps with other numbers may be the same steps.
+
+    They may if one side ran just as many as the other picked out, or is another tool's dump.
+    """
+    sides = reference, candidate
+    if np.isin(reference.index.steps, candidate.index.steps).any():
+        return not any(side.skips_steps or side.log.settled.calls for side in sides)
+    is_whole = not all(side.skips_steps or side.log.settled.calls for side in sides)
+    same_count = len(reference.index.steps) == len(candidate.index.steps)
+    return (is_whole and same_count) or not (reference.is_native and candidate.is_native)
 
 
 def _calls_by_model(side: Side, by_operator: bool) -> dict[str, Column]:

@@ -65,13 +65,23 @@ def check_plain_results(outcome: Outcome) -> None:
         if key not in known:
             both = sides[0].log.forms[key[0]], sides[1].log.forms[key[1]]
             remarks = _compare("output", *both, _Allowance(outcome.tolerance, *key[2:]))
-            known[key] = list(remarks)
+            known[key] = list(remarks if sides[1].row is None else map(_of_batch, remarks))
         if known[key]:
             outcome.plain[pair] = known[key]
 
 
+def _of_batch(remark: Remark) -> Remark:
+    """Only from a tensor can one row be taken."""
+    if remark.kind != "differs":
+        return remark
+    return Remark("unknown", remark.name, f"is that of the whole batch. {_AS_TENSOR}")
+
+
 def check_method_results(outcome: Outcome) -> None:
     """Fill in `outcome.methods`, for the methods that ran on both sides."""
+    # A digest of the batch's result says nothing of one row.
+    if outcome.candidate.row is not None:
+        return
     ours, theirs = (side.log.method_results for side in outcome.both)
     for method in sorted(ours.keys() & theirs.keys()) if len(outcome.pairs) else ():
         allowance = _Allowance(outcome.tolerance, float(_roundings(outcome).max()), True)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tracemodel.comparison.batch import BatchRow
 from tracemodel.comparison.check import check_rows
 from tracemodel.comparison.evidence import (
     about_methods,
+    after_the_row,
     agreeing_bases,
     doubting,
     doubts_about,
@@ -24,6 +26,7 @@ from tracemodel.comparison.evidence import (
 from tracemodel.comparison.explain import Explanation, explain, known_differences
 from tracemodel.comparison.locate import locate
 from tracemodel.comparison.metrics import SINGLE, Tolerance
+from tracemodel.comparison.padding import input_causes
 from tracemodel.comparison.pairs import Rename, pair_calls
 from tracemodel.comparison.plain import (
     check_method_results,
@@ -54,9 +57,15 @@ class Conclusion(NamedTuple):
 
 
 def compare_sides(
-    reference: Side, candidate: Side, tolerance: Tolerance | None, rename: Rename | None
+    reference: Side,
+    candidate: Side,
+    tolerance: Tolerance | None,
+    rename: Rename | None,
+    row: int | None = None,
 ) -> Outcome:
     outcome = Outcome(reference, candidate, pair_calls(reference, candidate, rename), tolerance)
+    if row is not None:
+        outcome = Outcome(reference, BatchRow(outcome, row), outcome.pairs, tolerance)
     check_rows(outcome)
     check_plain_results(outcome)
     check_method_results(outcome)
@@ -66,6 +75,8 @@ def compare_sides(
 
 def conclude(outcome: Outcome) -> Conclusion:
     culprit, shortfall = outcome.culprit, _shortfall(outcome)
+    if not len(outcome.pairs) and (apart := _steps_apart(outcome)):
+        return Conclusion(f"Too little pairs up to judge: {apart}.", False, None)
     first = None if culprit is None else explain(outcome, culprit)
     doubt = next(doubts_about(outcome), "") if first is None else ""
     # If every call has a counterpart, the doubt says better why so few could be compared.
@@ -74,6 +85,8 @@ def conclude(outcome: Outcome) -> Conclusion:
     if shortfall and not (culprit and culprit.kind == "crash"):
         if culprit is None or first is None or outcome.pairs.parent[culprit.pair] == NONE:
             remark = " What does pair up differs." if culprit else ""
+            if culprit and (causes := input_causes(outcome, culprit)):
+                remark = f" What does pair up differs: {causes[0]}."
             lost = (loss for side in outcome.both for loss in losses(side.log, side.label))
             remark += "".join(f" The {loss}." for loss in islice(lost, 1))
             return Conclusion(f"Too little pairs up to judge: {shortfall}.{remark}", False, None)
@@ -195,6 +208,22 @@ def _shortfall(outcome: Outcome) -> str:
     )
 
 
+def _steps_apart(outcome: Outcome) -> str:
+    """Which steps each side recorded, if they have none in common."""
+    ours, theirs = (side.index.steps for side in outcome.both)
+    if not (len(ours) and len(theirs)) or np.isin(ours, theirs).any():
+        return ""
+    spans = []
+    for side in outcome.both:
+        turns = side.log.iterations()
+        first, last, unit = turns.min(), turns.max(), side.log.training.unit
+        spans.append(f"{unit} {first:,}" if first == last else f"{unit}s {first:,} to {last:,}")
+    return (
+        f"the runs have no step in common. The reference recorded {spans[0]}, and the candidate "
+        f"{spans[1]}. Record the same ones on both sides"
+    )
+
+
 def _coverage(side: Side, paired: Column, compared: Column) -> tuple[int, int]:
     """Returns (how many layers of the paired steps were compared, how many there are)."""
     is_layer = side.is_leaf & (~side.is_op | side.is_op.all())
@@ -217,6 +246,8 @@ def _extent_of_agreement(outcome: Outcome) -> str:
     """The rest of the sentence "The runs agree"."""
     bases, errors = agreeing_bases(outcome), outcome.rows["relative_error"]
     words = f" in {count(int((outcome.statuses == Status.AGREES).sum()), 'call')}"
+    if outcome.candidate.row is not None:
+        words += f" for row {outcome.candidate.row}"
     is_within = outcome.agreeing(Role.OUTPUT) & ~(errors > outcome.rows["tolerance"])
     is_rounded = any(
         remark.kind == "close" for remarks in outcome.plain.values() for remark in remarks
@@ -248,9 +279,15 @@ def _provisos(outcome: Outcome) -> Iterator[str]:
     sizes = [side.numels[side.values_in(rows[is_result])] for side in outcome.both]
     if (sizes[0] != sizes[1]).any():
         yield "one side returns only a part of the other's result"
+    yield from _step_provisos(outcome)
     for side in outcome.both:
         for method in sorted(side.log.method_results.keys() - outcome.methods.keys())[:1]:
-            yield f"what the {side.label}'s {method}() itself returned has no counterpart"
+            if outcome.candidate.row is None:
+                yield f"what the {side.label}'s {method}() itself returned has no counterpart"
+            elif side is outcome.candidate:
+                yield f"what {method}() itself returned was not compared"
+    if np.isin(outcome.candidate.pooled, outcome.candidate.index.results).any():
+        yield "a loss or other number for the whole batch was not compared"
     if hidden := len(_hidden_differences(outcome)):
         yield f"rounding may hide the effect of {count(hidden, 'known difference')}"
     is_seen = outcome.agreeing(Role.OUTPUT, Role.GRAD) & ~outcome.pairs.is_inner_op[rows["pair"]]
@@ -276,11 +313,22 @@ def _provisos(outcome: Outcome) -> Iterator[str]:
     yield from _gradient_provisos(outcome)
 
 
+def _step_provisos(outcome: Outcome) -> Iterator[str]:
+    ours, theirs = (side.steps[calls] for side, calls in outcome.sides())
+    for pair in np.flatnonzero(ours != theirs)[:1].tolist():
+        turns = (side.turn(calls[pair]) for side, calls in outcome.sides())
+        yield "the reference's {} was compared with the candidate's {}".format(*turns)
+    if later := len(np.unique(outcome.candidate.steps[after_the_row(outcome)])):
+        yield f"the batch went on for {count(later, 'more step')}"
+
+
 def _gradient_provisos(outcome: Outcome) -> Iterator[str]:
     rows = outcome.rows
     ours, theirs = ((side.roles == Role.GRAD).any() for side in outcome.both)
     if ours != theirs:
         yield f"only the {SIDE_NAMES[bool(theirs)]} has gradients"
+    elif ours and outcome.candidate.row is not None:
+        yield "gradients, which depend on the whole batch, were not compared"
     elif not ours and any(Gap.GRADIENTS in side.log.gaps for side in outcome.both):
         yield "gradients were not recorded"
     has_both = (rows["reference"] != NONE) & (rows["candidate"] != NONE)

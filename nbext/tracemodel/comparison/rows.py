@@ -401,7 +401,8 @@ def _extents(side: Side, slot: int) -> tuple[int, ...]:
 def _gradients(reference: Side, candidate: Side, forward: Column) -> Column:
     """The gradients of matched tensors, one backward pass after another."""
     ours, theirs = _gradients_by_slot(reference), _gradients_by_slot(candidate)
-    if not ours or not theirs:
+    # A batch's gradients are of a loss that all of its rows add to.
+    if not ours or not theirs or candidate.row is not None:
         return _as_columns([])
     is_complete = reference.has_all_gradients and candidate.has_all_gradients
     steps = [

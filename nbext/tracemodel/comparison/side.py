@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
@@ -26,6 +26,11 @@ _PRODUCT = re.compile(r"mm$|matmul|linear|einsum|dot|attention|cell$")
 
 class Side:
     """Arrays by value have one more cell, which `NONE` picks and which says "unknown"."""
+
+    row: int | None = None
+    """The row of the batch, if the side stands for only that."""
+    pooled: Sequence[int] = ()
+    """With `row`: the slots of numbers, such as a loss, to which every row has added."""
 
     def __init__(
         self,
@@ -110,6 +115,10 @@ class Side:
     def call_name(self, call: int) -> str:
         return call_name(self.log, call) + at_step(self.log, call)
 
+    def turn(self, call: int) -> str:
+        """`step 3`, or in a training loop `iteration 3`."""
+        return f"{self.log.training.unit} {self.log.iteration_of(call):,}"
+
     def why_unread(self, slot: int) -> str:
         """Why the tensor's elements were not read, or an empty string if they were."""
         note = self.log.values[self.values[slot]].note
@@ -175,6 +184,12 @@ class Side:
     def is_native(self) -> bool:
         """Whether tracemodel recorded it. Other tools' dumps leave much out."""
         return bool(self.fingerprints.any())
+
+    @property
+    def skips_steps(self) -> bool:
+        """Whether it ran steps that it did not record. An old trace notes no gaps."""
+        has_holes = self.is_old and len(self.index.steps) <= self.index.steps.max(initial=NONE)
+        return Gap.STEPS in self.log.gaps or bool(has_holes)
 
     @cached_property
     def has_all_gradients(self) -> bool:

@@ -81,7 +81,7 @@ class ComparisonService(TreeService):
     def errors(self, step: int | None) -> Json:
         """The error of each pair's outputs, in the order of returning."""
         calls = self._outcome.pairs.reference
-        calls = calls if step is None else calls[self.index.calls["step"][calls] == step]
+        calls = calls if step is None else calls[self.steps[calls] == step]
         calls = calls[np.argsort(self.index.exits[calls])]
         # No neighbour may stand for the first divergence, however much larger its error is.
         is_first = calls == self._opening_call()
@@ -154,12 +154,15 @@ class ComparisonService(TreeService):
             "findings": findings,
             "leads": True,
             "more": [],
-            "unit": "step",
+            "unit": self.log.training.unit,
             "notices": [shorten(note, LONGEST_TEXT) for note in report.notes(self._outcome)],
             "totals": report.totals(self._outcome),
             "scope": {},
             "unpaired": sum(map(len, self._unpaired)),
         }
+
+    def _steps_by_call(self) -> Column:
+        return self.log.iterations()[: len(self.outline)]
 
     def _tone(self) -> Tone:
         if self._first is not None:
@@ -226,7 +229,7 @@ class ComparisonService(TreeService):
         is_measured = isinstance(error, float)
         return {
             "call": call,
-            "step": self.log.calls[call].step,
+            "step": int(self.steps[call]),
             "label": call_name(self.log, call) + basis,
             "height": error if is_measured else None,
             "std": None,
@@ -290,14 +293,14 @@ def _tensor_json(side: Side, slot: int) -> Json | None:
         "name": side.name(slot),
         "type": tensor_type(side.signature(slot), device=False),
         "nonFinite": non_finite_counts(side.log, value),
-        "kept": value in side.log.store,
+        "kept": side.is_kept(slot),
     }
 
 
 def _fetch(side: Side, slot: int) -> Tensor:
     if slot == NONE:
         raise RequestError(f"The {side.label} has no such gradient.")
-    if int(side.values[slot]) not in side.log.store:
+    if not side.is_kept(slot):
         protocol.require_idle()
     try:
         return metrics.plain(side.fetch(slot))

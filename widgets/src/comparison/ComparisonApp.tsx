@@ -40,7 +40,11 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
       <Problem text={problem} />
       {tab === LAYERS ? (
         <div class="tm-panes" role="tabpanel" aria-label={tab}>
-          <LayerTree navigation={navigation} draw={(line: PairLine) => <PairRow line={line} />} />
+          <LayerTree
+            navigation={navigation}
+            unit={screen.unit}
+            draw={(line: PairLine) => <PairRow line={line} />}
+          />
           {selected === null ? (
             <p class="tm-call tm-empty">Select a call to see how its tensors compare.</p>
           ) : (
@@ -49,7 +53,7 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
         </div>
       ) : (
         <div class="tm-all" role="tabpanel" aria-label={tab}>
-          <UnpairedTable onGoTo={goTo} />
+          <UnpairedTable unit={screen.unit} onGoTo={goTo} />
         </div>
       )}
       {attempt && <DifferencePanel attempt={attempt} onClose={dismiss} />}

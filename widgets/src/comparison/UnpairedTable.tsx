@@ -5,7 +5,12 @@ import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
 import type { UnpairedRow } from "./protocol";
 
-export function UnpairedTable({ onGoTo }: { onGoTo: (call: number) => void }) {
+interface Props {
+  unit: string;
+  onGoTo: (call: number) => void;
+}
+
+export function UnpairedTable({ unit, onGoTo }: Props) {
   const scroller = useScroller({ header: true });
   const rows = usePages("unpaired", {}, scroller);
   const columns: Column<UnpairedRow>[] = [
@@ -18,7 +23,7 @@ export function UnpairedTable({ onGoTo }: { onGoTo: (call: number) => void }) {
     },
     words("type"),
     { name: "source", content: (row) => row.source?.place, title: (row) => row.source?.code ?? "" },
-    whole("step"),
+    { ...whole("step"), heading: unit },
   ];
   return (
     <Table
