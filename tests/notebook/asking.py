@@ -17,7 +17,7 @@ def ask(widget, request, scope=None, **parameters):
     widget.send = lambda content, buffers=(): replies.append((content, buffers))
     message = {"id": "1", "request": request, "parameters": parameters, "scope": scope or {}}
     widget._handle_custom_msg(json.loads(json.dumps(message)), [])
-    ((content, buffers),) = replies
+    ((content, buffers),) = (reply for reply in replies if "counts" not in reply[0])
     if "error" in content:
         raise Refused(content["error"])
     return {**content["result"], "buffers": buffers}

@@ -2,7 +2,7 @@
 
 import { createContext } from "preact";
 import type { ComparisonRequests } from "./comparison/protocol";
-import { type Connection, KernelGone } from "./connection";
+import { type Connection, KernelGone, type OnProgress } from "./connection";
 import type { Opening, TraceRequests } from "./protocol";
 
 type Requests = TraceRequests & ComparisonRequests;
@@ -32,6 +32,15 @@ export class Channel {
 
   ask<Name extends Request>(request: Name, parameters: Given<Name>): Promise<Result<Name>> {
     return this.connection.send({ request, parameters, scope: this.screen.scope });
+  }
+
+  /** For a long request, whose handler counts its work with `protocol.progress`. */
+  follow<Name extends Request>(
+    request: Name,
+    parameters: Given<Name>,
+    onProgress: OnProgress,
+  ): Promise<Result<Name>> {
+    return this.connection.send({ request, parameters, scope: this.screen.scope }, onProgress);
   }
 
   /** Ask, and keep the answer for `recall`. Only for requests that change nothing. */

@@ -11,13 +11,16 @@ interface Reply {
 }
 
 /** A request that runs the model is queued while a cell runs, and started after it. */
-type Progress = { queued: string } | { started: string };
+type Progress = { queued: string } | { started: string; counts?: [number, number] };
+
+export type OnProgress = (done: number, total: number) => void;
 
 interface Pending {
   since: number;
   queued?: boolean;
   resolve: (result: never) => void;
   reject: (error: Error) => void;
+  onProgress?: OnProgress;
 }
 
 const PATIENCE_MS = 700;
@@ -43,12 +46,12 @@ export class Connection {
   }
 
   /** It never times out: the answer comes when the running cell lets it. */
-  send<Result>(message: object): Promise<Result> {
+  send<Result>(message: object, onProgress?: OnProgress): Promise<Result> {
     this.update();
     if (this.state === "gone") return Promise.reject(new KernelGone());
     const id = `${this.prefix}-${this.sent++}`;
     return new Promise((resolve, reject) => {
-      this.pending.set(id, { since: Date.now(), resolve, reject });
+      this.pending.set(id, { since: Date.now(), resolve, reject, onProgress });
       try {
         this.model.send({ id, ...message });
       } catch {
@@ -69,6 +72,9 @@ export class Connection {
     else if ("queued" in message) this.note(message.queued, true);
     else this.note(message.started, false);
     this.update();
+    if ("started" in message && message.counts) {
+      this.pending.get(message.started)?.onProgress?.(...message.counts);
+    }
   };
 
   private note(id: string, queued: boolean): void {

@@ -15,10 +15,10 @@ import keyword
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from IPython.core.getipython import get_ipython
@@ -35,6 +35,7 @@ from tracemodel.log.wording import call_name, module_name, place
 if TYPE_CHECKING:
     import pandas as pd
 
+ItemT = TypeVar("ItemT")
 Json: TypeAlias = dict[str, Any]
 Handler: TypeAlias = Callable[..., "Json | Binary | Download"]
 
@@ -43,6 +44,7 @@ CHUNK_BYTES = 4_000_000
 LONGEST_TEXT = 2000
 _LONGEST_CODE = 300
 _CSV_ROWS = 10_000
+_MOST_REPORTS = 250
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -76,6 +78,19 @@ def require_idle() -> None:
     """Call this before running the model, and before changing anything. Raises `MustWait`."""
     if cell_may_be_running.get():
         raise MustWait
+
+
+report_progress: ContextVar[Callable[[int, int], None]] = ContextVar("report_progress")
+"""While a request is answered: tells the widget how many items are done, and of how many."""
+
+
+def progress(items: Iterable[ItemT], total: int, description: str = "") -> Iterator[ItemT]:
+    """As `wording.progress`, but the bar is in the widget: see `follow` in `channel.ts`."""
+    report, stride = report_progress.get(), total // _MOST_REPORTS + 1
+    for done, item in enumerate(items):
+        if done % stride == 0:
+            report(done, total)
+        yield item
 
 
 def describe_error(error: BaseException) -> str:

@@ -38,6 +38,7 @@ from tracemodel.notebook.protocol import (
     RequestError,
     cell_may_be_running,
     describe_error,
+    report_progress,
     require_idle,
 )
 from tracemodel.notebook.trace_service import TraceService
@@ -156,6 +157,9 @@ class Widget(anywidget.AnyWidget):
 
     def _reply_to(self, message: Json) -> None:
         """Every request gets a result or an error in words."""
+        before = report_progress.set(
+            lambda done, total: self.send({"started": message.get("id"), "counts": [done, total]})
+        )
         try:
             reply = self._answer(
                 message["request"], message.get("parameters", {}), message.get("scope", {})
@@ -167,6 +171,8 @@ class Widget(anywidget.AnyWidget):
             self.send({"id": message.get("id"), "error": describe_error(error)})
         else:
             self.send({"id": message.get("id"), "result": reply.result}, list(reply.buffers))
+        finally:
+            report_progress.reset(before)
 
     def _answer(self, request: str, parameters: Json, scope: Json) -> Binary:
         subject = self._subject()
