@@ -370,6 +370,18 @@ def test_fused_kernels():
     assert seen == {None, "fused attention", "fused encoder layers"}
 
 
+def test_what_a_node_holds_is_read_without_unpacking():
+    x = torch.ones(2, requires_grad=True)
+    result = x.exp()[torch.tensor([0])].exp()
+    (held,) = torch_private.held_by(result.grad_fn)
+    assert held.data_ptr() == result.data_ptr()
+    result.backward()
+    assert list(torch_private.held_by(result.grad_fn)) == [None]
+    assert not list(torch_private.held_by(result.grad_fn.next_functions[0][0]))
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", lambda _: 1 / 0):
+        assert list(torch_private.held_by(x.exp().grad_fn)) == ["packed"]
+
+
 def test_operators_on_lists_and_the_layers_that_depend_on_the_mode():
     parts = [torch.tensor([3.0, 4.0]).half()]
     assert torch_private.each_norm(parts, 2, dtype=torch.float64) == (torch.tensor(5.0).double(),)

@@ -179,7 +179,7 @@ class SavedTensor(NamedTuple):
 
 def unusable_saved_tensors(node: Any) -> Iterator[SavedTensor]:
     """Those that the node saved, and that were freed or overwritten since."""
-    for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+    for name in _raw_names(type(node)):
         raw: Any = ()
         try:
             raw = getattr(node, name)
@@ -217,8 +217,26 @@ def saved_by(node: Any, name: str) -> Any:
 
 def saved_names(node: Any) -> list[str]:
     """The names of the tensors that a node of torch's own may have saved."""
-    names = () if is_custom_node(node) else dir(type(node))
-    return [name.removeprefix("_raw_saved_") for name in names if name.startswith("_raw_saved_")]
+    names = () if is_custom_node(node) else _raw_names(type(node))
+    return [name.removeprefix("_raw_saved_") for name in names]
+
+
+def held_by(node: Any) -> Iterator[object]:
+    """What the node still holds for its backward pass: tensors, or what a hook packed them into.
+
+    Nothing is unpacked, so no hook and no checkpointed forward runs.
+    """
+    for name in _raw_names(type(node)):
+        try:
+            raw = getattr(node, name)
+        except RuntimeError:
+            # A list of tensors raises once it was freed.
+            continue
+        yield from (getattr(one, "data", None) for one in (raw if type(raw) is tuple else (raw,)))
+
+
+def _raw_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def has_packed_tensors(node: Any) -> bool:

@@ -239,6 +239,25 @@ def test_a_bad_label_is_blamed_and_a_good_one_is_not(label, words, monkeypatch):
 
 
 @only_standing_in
+@pytest.mark.parametrize("raised", ["in the loss", "after the model", "in an earlier layer"])
+@pytest.mark.parametrize("label", [99, 100, -1])
+def test_a_bad_label_for_a_loss_within_a_model(label, raised, monkeypatch):
+    def cross_entropy(logits, **_):
+        device.has_failed = True
+        return device.check(logits.sum()) if raised == "in the loss" else logits.sum()
+
+    device, model, ids = FailingDevice(monkeypatch), models.llama(1), models.tokens()
+    model.loss_function = cross_entropy
+    if raised == "in an earlier layer":
+        model.lm_head.register_forward_pre_hook(lambda *_: device.check(cross_entropy(ids)))
+    with suppress(RuntimeError), tracemodel.trace() as run:
+        device.check(model(ids, labels=torch.full_like(ids, label)))
+    is_named = f"labels holds the label {label}" in run.verdict and "0 to 99" in run.verdict
+    assert is_named == (label != 99 and raised != "in an earlier layer")
+    assert is_named != ("earlier call" in run.verdict)
+
+
+@only_standing_in
 @pytest.mark.parametrize("keep", ["auto", "inputs"])
 def test_a_full_device_is_measured_from_the_host(keep, monkeypatch):
     model, batch = nn.Sequential(nn.Linear(8, 400), models.Apply(torch.log)), torch.randn(9, 8)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from tracemodel import torch_private
-from tracemodel.capture import ranges
+from tracemodel.capture import memory, ranges
 from tracemodel.capture.cuts import CutSearch
 from tracemodel.capture.graphs import Graph, Pass, Update, WriteSearch, explain_freed
 from tracemodel.capture.scene import Scene
@@ -48,6 +48,8 @@ class CauseSearch:
     ) -> None:
         """The last two are as in `Scene`."""
         self.gradients: GradientRecorder | None = None
+        self.live_outputs: Callable[[], list[tuple[object, int]]] = list
+        """The storages that recorded calls returned, each with its call."""
         self.is_step_skipped = False
         """Whether the options left out the latest step."""
         self._log, self._stacks, self._meter = log, stacks, meter
@@ -74,6 +76,9 @@ class CauseSearch:
 
     def of_backward(self, error: Exception, roots: Sequence[Any], function: str) -> Cause | None:
         """Autograd's engine has just raised."""
+        if memory.is_out_of_memory(error, str(error)):
+            cause = self.of_memory([], str(error), self._here(), roots)
+            return cause and cause._replace(function=function)
         if not self._may_search(self._here()):
             return None
         self._meter.drain()
@@ -100,6 +105,23 @@ class CauseSearch:
             value = self._meter.describe(table, "It was an operand of a failing line.")
             evidence = evidence._replace(table=(name, value), source=source)
         return self._cause(evidence, [evidence.source], excess.function)
+
+    def of_memory(
+        self, entries: list[TracebackType], message: str, stack: int, roots: Sequence[Any] = ()
+    ) -> Cause | None:
+        """An allocation has failed. `roots` are given if it did so in a backward pass."""
+        if not self._is_due(stack):
+            return None
+        log, gradients = self._log, self.gradients
+        known = [(log.sites[site].model, module) for site, module in self._modules().items()]
+        known += [(type(optimizer).__name__, optimizer) for optimizer in self._updates]
+        count = memory.MemoryCount(log, message, gradients.notes_on if gradients else lambda _: [])
+        with torch_private.no_function_modes():
+            evidence = count.explain(entries, roots, known, self.live_outputs())
+        function = memory.failing_function(entries)
+        if not self._has_last_calls():
+            return Cause(evidence, NONE, len(log.slots), function, NONE)
+        return self._cause(evidence, [], function)
 
     def _search_backward(
         self, message: str, roots: Sequence[Any]
@@ -158,9 +180,14 @@ class CauseSearch:
         return call
 
     def _may_search(self, stack: int) -> bool:
-        if self.is_step_skipped or Gap.MAX_CALLS in self._log.gaps or not len(self._log.calls):
-            # The last calls in the log are not those that led to the crash.
-            return False
+        return self._has_last_calls() and self._is_due(stack)
+
+    def _has_last_calls(self) -> bool:
+        """Whether the last calls in the log are those that led to the crash."""
+        is_cut = self.is_step_skipped or Gap.MAX_CALLS in self._log.gaps
+        return not is_cut and len(self._log.calls) > 0
+
+    def _is_due(self, stack: int) -> bool:
         self._searches[stack] += 1
         return self._searches[stack] <= _MOST_SEARCHES
 

@@ -11,6 +11,7 @@ from typing import Any
 from tracemodel.capture import hooks, source
 from tracemodel.capture.causes import CauseSearch
 from tracemodel.capture.hooks import RunningCall
+from tracemodel.capture.memory import is_out_of_memory
 from tracemodel.capture.modules import (
     attributes_of,
     forward_parameters,
@@ -161,10 +162,13 @@ class FailureRecorder:
         interrupt = not isinstance(error, Exception) or isinstance(error, NonFiniteError)
         entries = entries_of(error)
         stack = self._stacks.record_traceback(entries, stack)
-        operands = () if interrupt else operands_of(entries, self._meter)
+        # Measuring the operands would take memory.
+        is_full = is_out_of_memory(error, message)
+        operands = () if interrupt or is_full else operands_of(entries, self._meter)
         if caller is not None:
             entries.insert(0, TracebackType(None, caller, caller.f_lasti, caller.f_lineno))
-        cause = self._cause_in_backward(error) or self._causes.of_traceback(entries, message, stack)
+        search = self._causes.of_memory if is_full else self._causes.of_traceback
+        cause = self._cause_in_backward(error) or search(entries, message, stack)
         return Failure(kind, message, stack, origin, operands, interrupt, cause)
 
 

@@ -15,7 +15,7 @@ from tracemodel import torch_private
 from tracemodel.capture import modules, source
 from tracemodel.capture.modules import locals_of
 from tracemodel.capture.pytree import tensors_in
-from tracemodel.capture.scene import Scene, shares_memory
+from tracemodel.capture.scene import Scene, grad_fn_of, shares_memory
 from tracemodel.capture.source import InPlace, Statement
 from tracemodel.capture.tape import Note, graph_of, root_nodes
 from tracemodel.log import forms
@@ -171,7 +171,7 @@ class Graph:
             if len(held) == 1:
                 return held[0].removeprefix("self."), log.calls[place.call].site
         for frame in reversed(scene.running.values()):
-            if held := _holders(locals_of(frame), lambda tensor: _node_of(tensor) is node):
+            if held := _holders(locals_of(frame), lambda tensor: grad_fn_of(tensor) is node):
                 return held[0], NONE
         return "", NONE
 
@@ -182,16 +182,8 @@ def _holders(variables: Mapping[str, Any], fits: Callable[[Tensor], bool]) -> li
         name
         for name, item in list(variables.items())
         if issubclass(type(item), Tensor | list | tuple | dict) and not name.startswith("_")
-        if any(_node_of(tensor) and fits(tensor) for tensor in tensors_in(item).values())
+        if any(grad_fn_of(tensor) and fits(tensor) for tensor in tensors_in(item).values())
     ]
-
-
-def _node_of(tensor: Tensor) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:
-        # torch refuses some views whose base was written to.
-        return None
 
 
 def _is_torch_layer(scene: Scene, call: int) -> bool:
@@ -338,7 +330,7 @@ class WriteSearch:
                 return None, False
             return users[0], torch_private.is_in_place_on_view(users[0])
         base, first = torch_private.view_base(self._saved), None
-        node = _node_of(self._saved if base is None else base)
+        node = grad_fn_of(self._saved if base is None else base)
         while node is not None and not torch_private.is_leaf_node(node):
             if node_number(node) <= node_number(self._node):
                 break

@@ -85,6 +85,7 @@ class Recorder(Hook):
         self._causes = CauseSearch(
             log, self._stacks, self.meter, self._naming.modules_by_site, sources_of
         )
+        self._causes.live_outputs = partial(Recorder._live_outputs, weakref.proxy(self))
         self._failures = FailureRecorder(log, self._stacks, self.meter, self._causes)
         self._transfers = ops.Transfers()
         self._outside = RunningCall(self.session, None, (), {}, None, False, None, 0)
@@ -481,6 +482,11 @@ class Recorder(Hook):
         storage = storage_of(tensor)
         sources = list(self._sources.values()) if storage is not None else []
         return sorted(call for reference, call in sources if reference() is storage)
+
+    def _live_outputs(self) -> list[tuple[object, int]]:
+        """Each storage that a call returned and that is still alive, with that call."""
+        found = ((reference(), call) for reference, call in list(self._sources.values()))
+        return [(storage, call) for storage, call in found if storage is not None]
 
     def _add_arrivals(self, arrivals: list[tuple[ops.Transfer, bool]]) -> None:
         """Add the outputs of asynchronous collectives, with their values if they are complete."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,6 +23,14 @@ def storage_of(item: object) -> object:
     with suppress(RuntimeError, TypeError, ValueError):
         return item.untyped_storage() if issubclass(type(item), Tensor) else None  # type: ignore[attr-defined]
     return None
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        # torch refuses some views whose base was written to.
+        return None
 
 
 def shares_memory(one: object, other: object) -> bool:

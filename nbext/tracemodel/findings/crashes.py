@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracemodel.findings import backward, ranges
+from tracemodel.findings import backward, memory, ranges
 from tracemodel.findings.messages import at_step, between, cite, source_line
-from tracemodel.log.causes import Evidence, OutOfRange
+from tracemodel.log.causes import Evidence, OutOfMemory, OutOfRange
 from tracemodel.log.forms import shorten
 from tracemodel.log.log import Log
 from tracemodel.log.schema import (
@@ -70,7 +70,9 @@ class CrashDetector:
         self._seen_explained += len(explained)
         crashes = [(call, log.failures[call]) for call in new]
         crashes += [(failure.cause.call, failure) for failure in explained if failure.cause]
-        return [_Crash(log.calls[call].step, call, failure) for call, failure in crashes]
+        return [
+            _Crash(log.calls[call].step, call, failure) for call, failure in crashes if call != NONE
+        ]
 
     def feed(self, clues: Iterable[_Crash]) -> None:
         log = self._log
@@ -101,7 +103,8 @@ def fatal_finding(log: Log, findings: Sequence[FindingRow[Any]]) -> FindingRow[A
         return None
     call = _failed_kernel(log) if _is_asynchronous(failure) else NONE
     if (call := failure.origin if call == NONE else call) == NONE:
-        return failure.cause and _finding(log, failure.cause.call, failure)
+        call = failure.cause.call if failure.cause else NONE
+        return None if call == NONE else _finding(log, call, failure)
     same = (row for row in findings if (row.kind, row.call) == ("exception", call))
     return next(same, None) or _finding(log, call, log.failures.get(call))
 
@@ -110,6 +113,7 @@ def _finding(log: Log, call: int, failure: Failure | None) -> FindingRow[Failure
     if failure is not None and failure.origin == NONE and (cause := failure.cause) is not None:
         reason, *details = _explained(log, NONE, cause.evidence)
         function = cause.function + "()" * (cause.function != "indexing")
+        function = function if cause.function else "The code outside the modules"
         lines = [
             f"{function} raised {failure.type}{at_step(log, log.root_of(cause.latest))}: {reason}.",
             *details,
@@ -129,6 +133,8 @@ def _explained(log: Log, call: int, evidence: Evidence) -> list[str]:
     """A clause that names the cause, and then lines of detail. `call` raised, or is `NONE`."""
     if isinstance(evidence, OutOfRange):
         return ranges.describe(log, call, evidence)
+    if isinstance(evidence, OutOfMemory):
+        return memory.describe(log, evidence)
     return backward.describe(log, evidence)
 
 
@@ -176,6 +182,8 @@ def _describe_crash(log: Log, call: int, failure: Failure) -> list[str]:
 
 def reason_outside_calls(log: Log, failure: Failure) -> str:
     """Why an exception was raised that left no recorded call."""
+    if failure.cause is not None and failure.cause.call == NONE:
+        return _explained(log, NONE, failure.cause.evidence)[0]
     mismatch = _mismatch(log, NONE, failure, _named_operands(log, dict(failure.operands)))
     reason = (mismatch or _first_line(failure)).rstrip(".")
     return reason + _MAYBE_EARLIER * _is_asynchronous(failure)
@@ -193,13 +201,16 @@ def _failed_kernel(log: Log) -> int:
     sites = [number for number, site in enumerate(log.sites) if ranges.INDEXING.search(site.type)]
     calls = sorted(call for site in sites for call in log.calls_at(site)[-_MOST_COMPARED:].tolist())
     # Of a module and its operator, which come in this order, the operator is the closer.
-    culprits = [call for call in calls if ranges.in_recorded_inputs(log, call)]
+    culprits: list[int] = [call for call in calls if ranges.in_recorded_inputs(log, call)]
+    if not culprits:
+        roots: list[int] = log.children_of(NONE)[-_MOST_COMPARED:].tolist()
+        return next((root for root in roots if ranges.in_recorded_labels(log, root)), NONE)
     inner = (call for call in culprits if log.calls[call].parent == culprits[0])
-    return next(inner, culprits[0] if culprits else NONE)
+    return next(inner, culprits[0])
 
 
 def _describe_failed_kernel(log: Log, call: int) -> list[str]:
-    reason = ranges.in_recorded_inputs(log, call)
+    reason = ranges.in_recorded_inputs(log, call) or ranges.in_recorded_labels(log, call)
     return [
         f"{call_name(log, call)} made the device fail{at_step(log, call)}: {reason}.",
         "The error is raised only by a later call, and the process must be restarted.",
@@ -235,6 +246,8 @@ def _listing(title: str, operands: list[_Operand]) -> list[str]:
 
 def _mismatch(log: Log, call: int, failure: Failure, operands: list[_Operand]) -> str:
     """Only a difference of the kind that the exception speaks of is pointed out."""
+    if call != NONE and _is_asynchronous(failure):
+        return ranges.in_recorded_inputs(log, call) or ranges.in_recorded_labels(log, call)
     if _ABOUT_INDEX.search(failure.message):
         return "" if call == NONE else ranges.in_recorded_inputs(log, call)
     if (numbered := _NUMBERED_TENSOR.search(failure.message)) is not None:

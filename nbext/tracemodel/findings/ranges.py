@@ -13,6 +13,7 @@ from tracemodel.log.wording import call_name, number, tensor_type
 _LABELLED = r"CrossEntropyLoss|NLLLoss|cross_entropy|nll_loss"
 INDEXING = re.compile(rf"[Ee]mbedding|{_LABELLED}")
 """The types of the calls that `in_recorded_inputs` can judge."""
+_LABELS = re.compile(r"labels?|targets?|y")
 _POSITIONS = re.compile(r"(?:^|[._ ])(?:w?pe|pos)(?:$|[._ ])|position|pos_?e", re.IGNORECASE)
 _TWO_LENGTHS = re.compile(r"\((\d+)\) must match the (?:size of tensor b|existing size) \((\d+)\)")
 
@@ -67,6 +68,45 @@ def in_recorded_inputs(log: Log, call: int) -> str:
             excess = OutOfRange("class" if is_loss else "index", indices[0], worst, limit, table)
             return describe(log, call, excess)[0]
     return ""
+
+
+def in_recorded_labels(log: Log, call: int) -> str:
+    """The same for a model that computes its own loss with a function, as with `labels=`."""
+    if (scores := _scores_of(log, call)) is None:
+        return ""
+    shape = log.signature_of(scores[1]).shape or ()
+    # The classes of an image's pixels are its channels. One class alone is a regression.
+    if len(shape) < 2 or (limit := shape[1 if len(shape) > 3 else -1] or 0) < 2:
+        return ""
+    # Other code may ignore any negative label.
+    is_transformers = log.site_of(call).qualified_name.startswith("transformers.")
+    for name, value in log.values_of(call, Role.INPUT).items():
+        if _LABELS.fullmatch(name) and "int" in log.signature_of(value).dtype:
+            row = log.values[value]
+            is_below = is_transformers and row.min < 0 and row.min != -100
+            if row.max >= limit or is_below:
+                worst = row.max if row.max >= limit else row.min
+                excess = OutOfRange("class", name, worst, limit, scores)
+                # The loss itself was not seen, and may have been told to ignore this label.
+                return f"most likely, {describe(log, call, excess)[0]}"
+    return ""
+
+
+def _scores_of(log: Log, call: int) -> tuple[str, int] | None:
+    """The name and the value of what a call that came as far as its loss gave to that loss."""
+    outputs, children = log.values_of(call, Role.OUTPUT), log.children_of(call)
+    if (failure := log.failures.get(call)) is None:
+        # The device may have failed before its outputs were recorded.
+        has_loss = not outputs or any(log.signature_of(v).shape == () for v in outputs.values())
+    else:
+        functions = (frame.function for frame in log.frames_of(failure.stack))
+        has_loss = failure.origin == call and any(re.search(_LABELLED, f) for f in functions)
+    if not (has_loss and len(children)):
+        return None
+    if "output.logits" in outputs:
+        return "logits", outputs["output.logits"]
+    last = list(log.values_of(int(children[-1]), Role.OUTPUT).values())
+    return (f"the output of {call_name(log, int(children[-1]))}", last[0]) if last else None
 
 
 def too_long(log: Log, call: int, failure: Failure) -> str:

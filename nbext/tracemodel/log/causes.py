@@ -116,16 +116,56 @@ class OutOfRange(NamedTuple):
     """The call that returned that tensor."""
 
 
+MemoryKind: TypeAlias = Literal[
+    "weights",
+    "gradients",
+    "optimizer",
+    "saved",
+    "activations",
+    "cache",
+    "variables",
+    "unknown",
+    "reserved",
+    "outside",
+]
+"""`saved`: the activations that a graph holds. The last three are from the allocator's figures:
+tensors that were not found, blocks that torch keeps for later, and memory that is not torch's."""
+
+
+class Share(NamedTuple):
+    kind: MemoryKind
+    holder: str | int
+    """A variable, a model or an optimizer. For activations, their layer's site or `NONE`."""
+    size: int
+
+
+class OutOfMemory(NamedTuple):
+    """What held a device's memory when an allocation failed. Sizes are in bytes."""
+
+    device: str
+    requested: int
+    """0 if the error does not say."""
+    shares: tuple[Share, ...]
+    """The largest first."""
+    copies: int
+    """What the trace itself kept there."""
+    is_training: bool
+    repeats: int
+    """Of how many calls of one model the saved activations are."""
+    keeper: str
+    """The variable whose graph holds most of them, if any does."""
+
+
 class Cause(NamedTuple):
     evidence: Evidence
     call: CallId
-    """The recorded call to blame, or the nearest one."""
+    """The recorded call to blame, or the nearest one. `NONE` if the last calls went unrecorded."""
     position: Moment
     """How many slots had been seen."""
     function: str
-    """What raised: `backward`, `cross_entropy`."""
+    """What raised: `backward`, `cross_entropy`. Empty if it has no name."""
     latest: CallId
     """The last call that had begun."""
 
 
-Evidence: TypeAlias = Overwritten | Freed | NoGraph | OutOfRange
+Evidence: TypeAlias = Overwritten | Freed | NoGraph | OutOfRange | OutOfMemory
