@@ -65,11 +65,12 @@ def _bytes(tensor):
         .copy_(tensor.detach())
         .reshape(-1)
         .view(torch.uint8)
+        .cpu()
     )
 
 
 def assert_summary(record, tensor):
-    wide = tensor.detach().double().reshape(-1)
+    wide = tensor.detach().cpu().double().reshape(-1)
     finite = wide[wide.isfinite()]
     counts = [int(test.sum()) for test in (wide == 0, wide.isnan(), wide.isinf())]
     assert [record.zeros, record.nan, record.inf] == counts
