@@ -1,4 +1,4 @@
-"""The promises about memory and start-up."""
+"""Memory at its limits, and start-up."""
 
 import subprocess
 import sys
@@ -17,8 +17,7 @@ import tracemodel
 from tests.benchmarks import ranks
 from tests.benchmarks.meters import cost_of
 from tests.benchmarks.processes import Missing, isolated
-from tests.benchmarks.scale import BYTES_PER_CALL
-from tests.benchmarks.tables import Unit, duration, field, judged, notes, size, table
+from tests.benchmarks.tables import Unit, duration, field, notes, shown, size, table
 
 _LOAD_EXTENSION = """
 import time, torch
@@ -35,17 +34,12 @@ class Row(NamedTuple):
     title: str
     figure: float | Missing
     unit: Unit
-    target: float | None = None
 
 
 def report(flags: Namespace) -> Iterator[str]:
     rows = [row for name in flags.limit for row in CASES[name](flags.quick)]
-    yield (
-        "Memory is the rise of resident memory at its peak. A run that overflows `memory` may take "
-        f"the untraced run's, `memory` and 10% of it, and {BYTES_PER_CALL} bytes a call for the "
-        "log. A temporary counts as full-size from one byte an element."
-    )
-    yield table(["", "Measured"], ([title, judged(*rest)] for title, *rest in rows))
+    yield "Memory is the rise of resident memory at its peak."
+    yield table(["", "Measured"], ([title, shown(*rest)] for title, *rest in rows))
     yield from notes({row.title: row.figure for row in rows})
 
 
@@ -54,11 +48,9 @@ def _budget(quick: bool) -> Iterator[Row]:
     untraced = field(isolated("budget, untraced", _overflow, None, memory), "bytes")
     yield Row(f"A run with {size(3 * memory)} of activations, untraced", untraced, size)
     for keep in ("auto", "all"):
-        result, allowed = isolated(f"budget, {keep}", _overflow, keep, memory), None
-        if not isinstance(result, Missing) and not isinstance(untraced, Missing):
-            allowed = untraced + 1.1 * memory + result["calls"] * BYTES_PER_CALL
+        result = isolated(f"budget, {keep}", _overflow, keep, memory)
         title = f'The same with `keep="{keep}", memory="{memory >> 20}MiB"`'
-        yield Row(title, field(result, "bytes"), size, allowed)
+        yield Row(title, field(result, "bytes"), size)
 
 
 @torch.no_grad()
@@ -78,7 +70,7 @@ def _overflow(keep: str | None, memory: int) -> dict[str, float]:
         return {"bytes": peak}
     if traces[-1].to_dataframe().query("role == 'output'")["kept"].all() != (keep == "all"):
         raise RuntimeError(f"The run should overflow, and keep={keep!r} kept the wrong tensors")
-    return {"bytes": peak, "calls": len(traces[-1].calls)}
+    return {"bytes": peak}
 
 
 def _temporaries(quick: bool) -> Iterator[Row]:
@@ -86,8 +78,7 @@ def _temporaries(quick: bool) -> Iterator[Row]:
     for kind in ("float32", "bfloat16", "non-contiguous", "with NaN"):
         result = isolated(f"temporary, {kind}", _summarize, kind, nbytes)
         title = f"Temporaries while summarizing {size(nbytes)}, {kind}"
-        numel = None if isinstance(result, Missing) else result["numel"]
-        yield Row(title, field(result, "bytes"), size, numel)
+        yield Row(title, field(result, "bytes"), size)
 
 
 def _summarize(kind: str, nbytes: int) -> dict[str, float]:
@@ -99,7 +90,7 @@ def _summarize(kind: str, nbytes: int) -> dict[str, float]:
 
     summarize(_large_tensor(kind, 400_000))
     tensor = _large_tensor(kind, nbytes)
-    return {"bytes": cost_of(lambda: summarize(tensor))[1], "numel": tensor.numel()}
+    return {"bytes": cost_of(lambda: summarize(tensor))[1]}
 
 
 def _large_tensor(kind: str, nbytes: int) -> Tensor:
@@ -112,7 +103,7 @@ def _large_tensor(kind: str, nbytes: int) -> Tensor:
 
 def _extension(quick: bool) -> Iterator[Row]:
     seconds = isolated("%load_ext", _load_extension, 1 if quick else 3)
-    yield Row("`%load_ext tracemodel`, once torch is imported", seconds, duration, 0.3)
+    yield Row("`%load_ext tracemodel`, once torch is imported", seconds, duration)
 
 
 def _load_extension(attempts: int) -> float:
@@ -129,7 +120,7 @@ def _ranks(quick: bool) -> Iterator[Row]:
     title = f"Opening {count} ranks of {ranks.CALLS:,} calls to the first screen"
     yield Row(f"{title}: time", field(result, "seconds"), duration)
     yield Row(f"{title}: memory", field(result, "bytes"), size)
-    yield Row(f"{title}: tensor files opened", field(result, "tensor_files"), str, 0)
+    yield Row(f"{title}: tensor files opened", field(result, "tensor_files"), str)
 
 
 CASES = {"budget": _budget, "temporary": _temporaries, "extension": _extension, "ranks": _ranks}

@@ -17,6 +17,7 @@ from typing import Any
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _SERVE = "from tests.benchmarks.processes import Connection, serve; serve(Connection({}))"
+_FORBID = "import sys; sys.modules[{!r}] = None; "
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Missing:
 
 def preload(transformers: bool) -> None:
     """Cases are forked from a process that has made the slow imports, and run nothing."""
-    models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "resnet")]
+    models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "resnet")]
     _CONTEXT.set_forkserver_preload(["tracemodel", "IPython", *(models if transformers else ())])
 
 
@@ -38,12 +39,16 @@ def isolated(
     case: Callable[..., Any],
     *arguments: Any,
     python: Path | None = None,
+    without: str = "",
     patience: float | None = None,
 ) -> Any:
-    """What `case` returns, or a `Missing`. With `python`, that interpreter is started afresh."""
+    """What `case` returns, or a `Missing`. With `python`, that interpreter is started afresh.
+
+    There, importing the package `without` raises as if it were not installed.
+    """
     started = time.perf_counter()
     ours, theirs = _CONTEXT.Pipe()
-    process = _started(python, theirs) if python else _forked(theirs)
+    process = _started(python, without, theirs) if python else _forked(theirs)
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch, ours, process:
         theirs.close()
         ours.send((scratch, case, arguments))
@@ -75,8 +80,12 @@ def _forked(connection: Connection) -> Iterator[None]:
 
 
 @contextmanager
-def _started(python: Path, connection: Connection) -> Iterator[None]:
-    command = [python, "-c", _SERVE.format(connection.fileno())]
+def _started(python: Path, without: str, connection: Connection) -> Iterator[None]:
+    command = [
+        python,
+        "-c",
+        _FORBID.format(without) * bool(without) + _SERVE.format(connection.fileno()),
+    ]
     with subprocess.Popen(command, pass_fds=[connection.fileno()]) as process:
         try:
             yield

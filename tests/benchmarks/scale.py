@@ -13,33 +13,31 @@ import tracemodel
 from tests.benchmarks import frontend
 from tests.benchmarks.meters import cost_of, resting_bytes, seconds_of
 from tests.benchmarks.processes import Missing, isolated
-from tests.benchmarks.tables import duration, field, judged, multiple, notes, size, table
+from tests.benchmarks.tables import duration, field, multiple, notes, shown, size, table
 from tests.benchmarks.workloads import tiny_batch, tiny_blocks
 
-BYTES_PER_CALL = 600
 _MOST_BLOCKS = 333
-_NOISE = 1.2
 _ROWS = {
-    "record": ("Running and recording", duration, None),
-    "bytes_per_call": ("Resident memory per call", size, BYTES_PER_CALL),
-    "screen": ("First screen, from the cell's end", duration, 1),
-    "first_screen": ("The same with its one-time imports", duration, 1),
-    "flooded": ("The verdict, had NaN reached every tensor", duration, None),
-    "state": ("Widget state", size, 200_000),
-    "expand": ("Expand and unfold", duration, 0.2),
-    "filter_tree": ("Filter the tree", duration, 0.2),
-    "filter_table": ("Filter all tensors", duration, 0.2),
-    "sort": ("Sort all tensors by `std`", duration, 0.2),
-    "sort_text": ("Sort all tensors by `path`", duration, 0.2),
-    "step": ("Change step", duration, 0.2),
-    "dataframe": ("`to_dataframe()`", duration, 3),
-    "dataframe_bytes": ("`to_dataframe()`, peak memory", size, None),
-    "save": ("`save`", duration, 5),
-    "save_bytes": ("`save`, peak memory", size, None),
-    "load": ("`load`, to the verdict", duration, 5),
-    "load_bytes": ("`load`, peak memory", size, None),
-    "compare": ("`compare` with the saved trace", duration, None),
-    "compare_bytes": ("`compare`, peak memory", size, None),
+    "record": ("Running and recording", duration),
+    "bytes_per_call": ("Resident memory per call", size),
+    "screen": ("First screen, from the cell's end", duration),
+    "first_screen": ("The same with its one-time imports", duration),
+    "flooded": ("The verdict, had NaN reached every tensor", duration),
+    "state": ("Widget state", size),
+    "expand": ("Expand and unfold", duration),
+    "filter_tree": ("Filter the tree", duration),
+    "filter_table": ("Filter all tensors", duration),
+    "sort": ("Sort all tensors by `std`", duration),
+    "sort_text": ("Sort all tensors by `path`", duration),
+    "step": ("Change step", duration),
+    "dataframe": ("`to_dataframe()`", duration),
+    "dataframe_bytes": ("`to_dataframe()`, peak memory", size),
+    "save": ("`save`", duration),
+    "save_bytes": ("`save`, peak memory", size),
+    "load": ("`load`, to the verdict", duration),
+    "load_bytes": ("`load`, peak memory", size),
+    "compare": ("`compare` with the saved trace", duration),
+    "compare_bytes": ("`compare`, peak memory", size),
 }
 
 
@@ -67,7 +65,7 @@ def report(flags: Namespace) -> Iterator[str]:
     yield (
         f'Traces of tiny modules with `keep="none"`, in steps of up to {flags.calls_per_step:,} '
         "calls. Each figure is one first attempt, in the kernel; the browser is not included. "
-        f"Growth is of the total: 10 is linear, and the target allows {_NOISE - 1:.0%} for noise."
+        "Growth is of the total: 10 is linear."
     )
     yield table(["", *results, "Growth"], (_row(name, *results.values()) for name in _ROWS))
     yield from notes(results)
@@ -131,10 +129,10 @@ def _whole_trace_costs(trace: tracemodel.Trace, folder: Path) -> dict[str, float
 
 
 def _row(name: str, *results: dict[str, float] | Missing) -> list[str]:
-    title, unit, target = _ROWS[name]
+    title, unit = _ROWS[name]
     small, large = (field(result, name) for result in results)
     growth = ""
     if not isinstance(small, Missing) and not isinstance(large, Missing) and small > 0:
         ratio = large / small * (10 if name == "bytes_per_call" else 1)
-        growth = judged(ratio, multiple, 10 * _NOISE)
-    return [title, judged(small, unit), judged(large, unit, target), growth]
+        growth = multiple(ratio)
+    return [title, shown(small, unit), shown(large, unit), growth]

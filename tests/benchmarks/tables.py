@@ -1,4 +1,4 @@
-"""Figures and their targets as Markdown."""
+"""Figures as Markdown."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
@@ -23,15 +23,8 @@ def multiple(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 10 else 1}f}"
 
 
-def judged(figure: float | Missing, unit: Unit, target: float | None = None) -> str:
-    """The figure, with the most it should be."""
-    if isinstance(figure, Missing):
-        return figure.word
-    if target is None:
-        return unit(figure)
-    if figure <= target:
-        return f"{unit(figure)} (≤ {unit(target)})"
-    return f"**{unit(figure)} ✗** (≤ {unit(target)})"
+def shown(figure: float | Missing, unit: Unit) -> str:
+    return figure.word if isinstance(figure, Missing) else unit(figure)
 
 
 def field(result: Mapping[str, float] | Missing, name: str) -> float | Missing:

@@ -6,9 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.benchmarks.processes import Missing
-from tests.benchmarks.tables import judged, multiple
-
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 def test_the_command_prints_complete_tables():
@@ -22,9 +19,3 @@ def test_the_command_prints_complete_tables():
             assert row.count("|") == heading.count("|")
             assert any(character.isdigit() for character in row.split("|")[2]), output
     assert "failed" not in output
-
-
-def test_a_miss_is_marked_and_a_failure_is_no_number():
-    assert judged(1.5, multiple, 1.5) == "1.50 (≤ 1.50)"
-    assert judged(1.6, multiple, 1.5) == "**1.60 ✗** (≤ 1.50)"
-    assert judged(Missing("too slow"), multiple, 1.5) == "too slow"

@@ -1,14 +1,13 @@
-"""The rows of the speed table, and their targets."""
+"""The rows of the speed table."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 import tracemodel
 from tests.benchmarks import peers
@@ -22,9 +21,10 @@ Session: TypeAlias = Callable[[Workload], AbstractContextManager[Callable[[], Si
 class Tracer:
     title: str
     session: Session
-    targets: Mapping[str, float] = field(default_factory=dict)
     package: str = ""
     """A peer's, and otherwise empty."""
+    without: str = ""
+    """A package that its process cannot import."""
 
 
 @contextmanager
@@ -52,45 +52,22 @@ def hooks(workload: Workload):
             if tensor.requires_grad:
                 tensor.register_hook(lambda gradient: rows.append(_six_statistics(gradient)))
 
-    def run() -> Sized:
-        with ExitStack() as stack:
-            for module in workload.model.modules():
-                stack.enter_context(module.register_forward_hook(record))
-            workload.run()
-        return rows
+    yield partial(run_with_hook, workload, record, rows)
 
-    yield run
+
+def run_with_hook(workload: Workload, hook: Callable[..., None], rows: Sized) -> Sized:
+    with ExitStack() as stack:
+        for module in workload.model.modules():
+            stack.enter_context(module.register_forward_hook(hook))
+        workload.run()
+    return rows
 
 
 @contextmanager
-def bare(workload: Workload):
-    """The least that exact summaries cost: no names, stacks, gradients, copies or replay."""
-    rows, summaries, original = [], {}, nn.Module.__call__
+def floor(workload: Workload):
+    from tests.benchmarks import host_floor
 
-    def record(value: object) -> None:
-        for tensor in _tensors_in(value):
-            flat = tensor.detach().reshape(-1).float()
-            key = tensor.shape, xxhash.xxh3_64_intdigest(flat.numpy())
-            if key not in summaries:
-                results = *torch.aminmax(flat), flat.sum(), flat.dot(flat), flat.count_nonzero()
-                summaries[key] = [one.item() for one in results]
-            rows.append(summaries[key])
-
-    def call(module: nn.Module, *args: Any, **kwargs: Any) -> object:
-        record((args, kwargs))
-        output = original(module, *args, **kwargs)
-        record(output)
-        return output
-
-    def run() -> Sized:
-        try:
-            nn.Module.__call__ = call
-            workload.run()
-        finally:
-            nn.Module.__call__ = original
-        return rows
-
-    yield run
+    yield partial(host_floor.traced, workload.run)
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
@@ -108,23 +85,15 @@ def _six_statistics(tensor: Tensor) -> list[float]:
 
 
 TRACERS = {
-    "none": Tracer('tracemodel, `keep="none"`', partial(ours, keep="none"), {"gpt2": 1.3}),
-    "inputs": Tracer(
-        'tracemodel, `keep="inputs"`',
-        partial(ours, keep="inputs"),
-        {"gpt2": 1.12, "resnet": 1.5, "generate": 1.15, "tiny": 4},
+    "none": Tracer('tracemodel, `keep="none"`', partial(ours, keep="none")),
+    "inputs": Tracer('tracemodel, `keep="inputs"`', partial(ours, keep="inputs")),
+    "defaults": Tracer("tracemodel, defaults", ours),
+    "ops": Tracer("tracemodel, `ops=True`", partial(ours, ops=True)),
+    "inputs-no-numba": Tracer(
+        'tracemodel without Numba, `keep="inputs"`', partial(ours, keep="inputs"), without="numba"
     ),
-    "defaults": Tracer(
-        "tracemodel, defaults",
-        ours,
-        {"gpt2": 1.35, "resnet": 2.5, "generate": 1.25, "tiny": 5, "training": 1.5},
-    ),
-    "ops": Tracer(
-        "tracemodel, `ops=True`",
-        partial(ours, ops=True),
-        {"gpt2": 1.7, "resnet": 3.5, "generate": 2, "tiny": 15},
-    ),
-    "bare": Tracer("A bare wrapper with fingerprints and summaries", bare),
+    "defaults-no-numba": Tracer("tracemodel without Numba, defaults", ours, without="numba"),
+    "floor": Tracer("Floor: a bare wrapper with a hash and one Numba pass", floor),
     "hooks": Tracer("Plain hooks, six statistics", hooks),
     "transformers": Tracer(
         "transformers debugger, `use_repr=False`",

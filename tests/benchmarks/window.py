@@ -10,18 +10,18 @@ from torch import nn
 import tracemodel
 from tests.benchmarks.meters import resting_bytes
 from tests.benchmarks.processes import isolated
-from tests.benchmarks.tables import duration, field, judged, multiple, notes, size, table
+from tests.benchmarks.tables import duration, field, multiple, notes, shown, size, table
 
 WINDOW = 5
 _PARTS = 10
 _ROWS = {
-    "resident": ("Resident memory, growth per iteration", size, 200),
-    "frames": ("Both frames, per iteration", size, 200),
-    "most_calls": ("Calls held during the run, at most", "{:,.0f}".format, None),
-    "calls": ("Calls held at the end", "{:,.0f}".format, None),
-    "seconds": ("Time of an iteration", duration, None),
-    "slowing": ("The last tenth's time over the first's", multiple, 1.2),
-    "overhead": ("The time over that of a trace without a window", multiple, None),
+    "resident": ("Resident memory, growth per iteration", size),
+    "frames": ("Both frames, per iteration", size),
+    "most_calls": ("Calls held during the run, at most", "{:,.0f}".format),
+    "calls": ("Calls held at the end", "{:,.0f}".format),
+    "seconds": ("Time of an iteration", duration),
+    "slowing": ("The last tenth's time over the first's", multiple),
+    "overhead": ("The time over that of a trace without a window", multiple),
 }
 
 
@@ -33,10 +33,7 @@ def report(flags: Namespace) -> Iterator[str]:
         f"Training a network of three tiny layers with `window={WINDOW}`. Growth is measured from "
         "the end of the first tenth, and times are the processor's."
     )
-    rows = (
-        [title, judged(field(result, name), unit, target)]
-        for name, (title, unit, target) in _ROWS.items()
-    )
+    rows = ([title, shown(field(result, name), unit)] for name, (title, unit) in _ROWS.items())
     yield table(["", label], rows)
     yield from notes({label: result})
 

@@ -61,10 +61,10 @@ def _resnet(quick: bool) -> Workload:
 
 
 def _generation(quick: bool) -> Workload:
-    return Workload(_pretrained(GPT2), _tokens(8), partial(_generate, count=2 if quick else 32))
+    return Workload(_pretrained(GPT2), _tokens(8), partial(generate, count=2 if quick else 32))
 
 
-def _generate(model: nn.Module, prompt: Tensor, count: int) -> Tensor:
+def generate(model: nn.Module, prompt: Tensor, count: int) -> Tensor:
     return model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
 
 
