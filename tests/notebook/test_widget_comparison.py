@@ -28,7 +28,7 @@ def difference(widget, length):
     tile = ask(
         widget, "differenceTile", row=0, side="difference", index=[0], rows=rows, columns=columns
     )
-    return reply, np.frombuffer(tile["buffers"][0], tile["kind"]).tolist()
+    return reply, np.frombuffer(tile["buffers"][0], tile["kinds"][0]).tolist()
 
 
 def test_it_opens_on_the_first_divergence_with_what_agrees_folded():

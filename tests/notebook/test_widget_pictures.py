@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tracemodel.notebook import pictures
-from tracemodel.notebook.pictures import Span, overview, tile
+from tracemodel.notebook import elements
+from tracemodel.notebook.axes import Hints, layout_of
+from tracemodel.notebook.pictures import Grid, Span, Window, difference_tile, overview, tile
 from tracemodel.notebook.protocol import RequestError
 
 DTYPES = {"bool": np.int64}
@@ -16,14 +17,27 @@ DTYPES = {"bool": np.int64}
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr(pictures, "CHUNK_ELEMENTS", 50)
+    monkeypatch.setattr(elements, "CHUNK_ELEMENTS", 50)
 
 
-def cells_of(tensor, index, rows, columns):
-    reply = tile(tensor, index, rows, columns)
-    kind, shape = reply.result["kind"], (reply.result["height"], reply.result["width"])
-    dtypes = DTYPES.get(kind, kind), np.float64, np.float64
-    return [np.frombuffer(*pair).reshape(shape) for pair in zip(reply.buffers, dtypes, strict=True)]
+def decoded(reply):
+    """The planes, and the row and the column of each cell's element, with a first axis of maps."""
+    result = reply.result
+    shape = -1, result["height"], result["width"]
+    *planes, down, across = reply.buffers
+    found = [
+        np.frombuffer(plane, DTYPES.get(kind, kind)).reshape(shape)
+        for plane, kind in zip(planes, result["kinds"], strict=True)
+    ]
+    _, *cells = np.indices(found[0].shape)
+    for cell, offsets, name in zip(cells, (down, across), ("rowBlock", "columnBlock"), strict=True):
+        within = np.frombuffer(offsets, np.uint8 if result[name] <= 256 else np.float64)
+        found.append(cell * result[name] + (within.reshape(shape).astype(int) if offsets else 0))
+    return found
+
+
+def cells_of(tensor, *window, **options):
+    return [part[0] for part in decoded(tile(tensor, Window(*window, **options)))]
 
 
 def rank(value):
@@ -102,4 +116,98 @@ def test_small_integers_get_a_bin_each():
 
 def test_a_window_outside_the_tensor_is_refused():
     with pytest.raises(RequestError, match="not within"):
-        tile(torch.ones(2, 3), [0, 0], Span(0, 0, 2, 9), Span(1, 0, 4, 9))
+        tile(torch.ones(2, 3), Window([0, 0], Span(0, 0, 2, 9), Span(1, 0, 4, 9)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        *((dtype, torch.finfo(dtype).min) for dtype in (torch.half, torch.bfloat16, torch.double)),
+        (torch.float, torch.finfo(torch.float).min),
+        (torch.float, -math.inf),
+        (torch.float, -1e9),
+    ],
+)
+def test_masked_scores_stay_out_of_the_scale_and_hide_no_real_one(dtype, fill):
+    is_masked = torch.ones(2, 12, 12).triu(1).bool()
+    scores = torch.randn(2, 12, 12).to(dtype).masked_fill(is_masked, fill)
+    real = scores[~is_masked].double()
+    found = overview(scores, Hints(masks_infinity=True))["histogram"]
+    assert (found["low"], found["high"], found["inf"]) == (real.min(), real.max(), 0)
+    assert (found["masked"], found["firstMasked"]) == (is_masked.sum(), [0, 0, 1])
+    assert found["counts"] == np.histogram(real.numpy(), 48)[0].tolist()
+    assert abs(found["largest"][0]["value"]) == real.abs().max()
+    spans = Span(1, 0, 12, 3), Span(2, 0, 12, 3)
+    values, _, _ = cells_of(scores, [0, 0, 0], *spans, floor=float(found["floor"]))
+    assert ((values < -100) == np.triu(np.ones((3, 3), bool), 1)).all()
+
+
+@pytest.mark.parametrize(
+    "values", [[-10020.0, 3, 1], [-3.4e38, 3.4e38, 1], [-3.4e38, -2e38, 1], [-5e9, 0, 1]], ids=str
+)
+def test_an_outlier_or_an_explosion_is_no_mask(values):
+    found = overview(torch.tensor(values))["histogram"]
+    assert (found["masked"], found["floor"], sum(found["counts"])) == (0, None, 3)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_largest_channels_are_listed_and_sorted_first(sparse):
+    dense = torch.randn(2, 20, 6, 7)
+    dense[1, 13, 2, 5], dense[1, 4, 0, 0] = -90, torch.nan
+    tensor = dense.to_sparse() if sparse else dense
+    listed = overview(tensor)["histogram"]["largest"]
+    peaks = dense.nan_to_num().abs().amax((0, 2, 3)).topk(6)
+    assert listed[0] == {"index": [1, 13, 2, 5], "value": -90}
+    assert [element["index"][1] for element in listed] == peaks.indices.tolist()
+    assert [abs(dense[tuple(element["index"])]) for element in listed] == peaks.values.tolist()
+
+    spans = Span(2, 0, 6, 9), Span(3, 0, 7, 9)
+    reply = tile(tensor, Window([1, 0, 0, 0], *spans, grid=Grid(1, 0, 5, sorted=True)))
+    order = dense[1].nan_to_num(1e9).abs().amax((1, 2)).topk(5).indices
+    assert reply.result["positions"] == order.tolist()
+    np.testing.assert_equal(decoded(reply)[0], dense[1, order].numpy())
+
+
+def test_the_three_colours_of_a_cell_come_from_one_pixel():
+    image = torch.rand(3, 20, 30)
+    image[2, 7, 11] = torch.nan
+    *colours, rows, columns = cells_of(
+        image, [0] * 3, Span(1, 0, 20, 5), Span(2, 0, 30, 5), colour=0
+    )
+    np.testing.assert_equal(np.stack(colours), image.numpy()[:, rows, columns])
+    assert (rows[1, 1], columns[1, 1]) == (7, 11)
+
+
+def test_the_three_maps_of_a_comparison_show_the_element_that_differs_most():
+    reference = torch.rand(8, 8)
+    reference[0, 0], reference[5, 6] = 50, 70
+    candidate = reference.clone()
+    candidate[1, 2] += 0.5
+    tensors = candidate - reference, reference, candidate
+    reply = difference_tile(*tensors, Window([0, 0], Span(0, 0, 8, 2), Span(1, 0, 8, 2)))
+    *planes, rows, columns = (part[0] for part in decoded(reply))
+    np.testing.assert_equal(np.stack(planes), torch.stack(tensors).numpy()[:, rows, columns])
+    assert (rows.diagonal().tolist(), columns.diagonal().tolist()) == ([1, 5], [2, 6])
+
+
+@pytest.mark.parametrize(
+    ("shape", "hints", "expected"),
+    [
+        ((1, 17, 768), Hints(), (1, 2, None, 2, False)),
+        ((3, 64, 768), Hints(), (1, 2, None, 2, False)),
+        ((2, 512, 7, 7), Hints(), (2, 3, 1, 1, False)),
+        ((2, 7, 7, 512), Hints(), (1, 2, 3, 3, False)),
+        ((8, 2048, 1, 1), Hints(), (0, 1, None, 1, False)),
+        ((8, 1, 28, 28), Hints(), (2, 3, 0, 0, False)),
+        ((1, 3, 32, 32), Hints(), (2, 3, None, 1, True)),
+        ((4, 3, 32, 32), Hints(), (2, 3, 0, 1, True)),
+        ((30, 40, 3), Hints(), (0, 1, None, 2, True)),
+        ((64, 3, 7, 7), Hints(spatial=2, is_weight=True), (2, 3, 0, 0, True)),
+        ((1, 3, 32, 32), Hints(in_attention=True), (2, 3, 1, 1, False)),
+        ((1, 12, 1, 18), Hints(in_attention=True), (1, 3, None, 1, False)),
+    ],
+    ids=str,
+)
+def test_the_opening_layout(shape, hints, expected):
+    layout = layout_of(torch.zeros(()).expand(shape), hints)
+    assert (layout.rows, layout.columns, layout.grid, layout.channel, layout.coloured) == expected

@@ -9,6 +9,7 @@ import "./styles/base.css";
 import "./styles/tree.css";
 import "./styles/table.css";
 import "./styles/pictures.css";
+import "./styles/heatmap.css";
 import "./styles/training.css";
 
 interface State<Screen> {

@@ -30,6 +30,7 @@ export interface TraceRequests {
   csv: [{ listing: Listing | null }, Download];
   materialize: [{ slot: number }, Materialized];
   tile: [{ slot: number } & TileQuery, TileReply];
+  stepTokens: [{ page: number }, { rows: { step: number; text: string }[] }];
   safetensors: [{ slot: number }, Download];
   chunk: [{ ticket: string }, { done: boolean; buffers: DataView[] }];
 }
@@ -77,6 +78,8 @@ export interface Opening {
 }
 
 export interface Screen extends Opening {
+  /** Whether its steps are those of a generation, and have tokens. */
+  generates: boolean;
   hasGradients: boolean;
   hasOperators: boolean;
   /** Whether weights were updated in more than one step. */
@@ -346,6 +349,25 @@ export interface Distribution {
   inf: number;
   firstNan: number[] | null;
   firstInf: number[] | null;
+  masked: number;
+  firstMasked: number[] | null;
+  /** Values at or below it are masked out. */
+  floor: Figure;
+  /** The value that masks. */
+  fill: Figure;
+  /** Nine in ten of the nonzero magnitudes are no larger. */
+  typical: number;
+  /** The largest element of each of the largest channels, in descending order. */
+  largest: { index: number[]; value: number }[];
+}
+
+/** How a tensor is first drawn. Each number is an axis. */
+export interface Layout extends Record<"rows" | "columns" | "grid" | "channel", number | null> {
+  /** It could be red, green and blue. */
+  colour: number | null;
+  coloured: boolean;
+  /** Such as `head` or `token`, or nothing. */
+  names: string[];
 }
 
 export interface Overview {
@@ -353,6 +375,7 @@ export interface Overview {
   shape: number[];
   /** `null` if there is nothing to draw. */
   histogram: Distribution | null;
+  layout: Layout | null;
   remark: string;
 }
 
@@ -372,6 +395,25 @@ export interface TileQuery {
   index: number[];
   rows: Span;
   columns: Span;
+  floor: Figure;
+  colour: number | null;
+  /** A map for each of these positions, which if `sorted` count from the largest magnitude down. */
+  grid: { axis: number; start: number; stop: number; sorted: boolean } | null;
+}
+
+/** `null` is unknown. */
+export type Token = string | null;
+
+export interface Tokens {
+  /** The one that holds the tokenizer, unless the user has named it. */
+  variable: string;
+  /** One for each position in sight. */
+  rows: Token[] | null;
+  columns: Token[] | null;
+  /** Of a tensor of ids. */
+  cells?: Token[][];
+  /** Of logits: for the last rows in sight, the likeliest tokens. */
+  predictions?: { position: number; top: { id: number; text: Token; share: number }[] }[];
 }
 
 export interface TileReply {
@@ -379,7 +421,12 @@ export interface TileReply {
   width: number;
   rowBlock: number;
   columnBlock: number;
-  kind: "float32" | "float64" | "int64" | "uint64" | "bool" | "complex128";
+  /** One for each plane: a tensor, a colour, or a side of a comparison. */
+  kinds: ("float32" | "float64" | "int64" | "uint64" | "bool" | "complex128")[];
+  /** Those of a grid's maps along its axis. */
+  positions: number[];
+  tokens?: Tokens;
+  /** The planes, and then how far down and across within its cell each element lies. */
   buffers: DataView[];
 }
 

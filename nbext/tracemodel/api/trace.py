@@ -97,6 +97,8 @@ class Trace(Displayable):
         self._spans_ranks = self._run.is_distributed and rank is None
         self._recomputer: Recomputer | None = None
         self._recomputed_at = 0
+        self._tokenizers: dict[str, object] = {}
+        """The notebook's when the trace ended, by variable, or under `""` the one it was given."""
         self._thread = threading.get_ident()
         self._views: dict[int, Trace] = {}
         self._plain_ranks: dict[int, Trace] = {}
@@ -297,8 +299,11 @@ class Trace(Displayable):
 
     def _frozen(self) -> Trace:
         """For what keeps the numbers of rows: a copy, if a window may yet change them."""
-        is_moving = self._recording is not None and self._log.holders is not None
-        return Trace(self._log.copy()) if is_moving else self
+        if self._recording is None or self._log.holders is None:
+            return self
+        frozen = Trace(self._log.copy())
+        frozen._tokenizers = self._tokenizers
+        return frozen
 
     def _steady(self) -> Trace:
         """For one look. On the thread that traces, the window cannot move meanwhile."""

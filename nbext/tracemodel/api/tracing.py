@@ -13,7 +13,7 @@ from torch import nn
 from tracemodel.api.trace import Trace
 from tracemodel.capture import intercept
 from tracemodel.capture.hooks import Session
-from tracemodel.capture.modules import Variables, frames_from
+from tracemodel.capture.modules import Variables, frames_from, running_shell
 from tracemodel.capture.nonfinite import StopOnNan
 from tracemodel.capture.options import Keep, Options, parse_globs, parse_steps
 from tracemodel.capture.recorder import Recorder
@@ -26,6 +26,7 @@ from tracemodel.log.errors import OptionError, TracemodelError
 from tracemodel.log.log import Log
 from tracemodel.replay.snapshot import Recording, SnapshotHook
 from tracemodel.replay.stage import Stage
+from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
 
 _NOTE_MARK = "tracemodel: "
 
@@ -45,6 +46,7 @@ def trace(
     params: bool = False,
     stop_on_nan: bool = False,
     max_calls: int = 2_000_000,
+    tokenizer: object = None,
 ) -> Tracing:
     """Record every module call within a `with` block, which gets the `Trace`.
 
@@ -67,6 +69,8 @@ def trace(
         params: Also summarize and keep parameters and buffers as they were at each call.
         stop_on_nan: Raise `NonFiniteError` at the first NaN or Inf that is not intended.
         max_calls: Past this many calls, recording stops with a notice and the code runs on.
+        tokenizer: Labels positions and ids in the widget: a tokenizer, or a list of the tokens.
+            By default, the one among the notebook's variables that fits the model.
     """
     for model in models:
         if not isinstance(model, nn.Module):
@@ -86,15 +90,21 @@ def trace(
         stop_on_nan=stop_on_nan,
         max_calls=max_calls,
     )
-    return Tracing(models, options)
+    if tokenizer is not None:
+        # This refuses what is no tokenizer, before anything has run.
+        Vocabulary(tokenizer)
+    return Tracing(models, options, tokenizer)
 
 
 class Tracing:
     """A context manager. `start` and `stop` serve code that cannot use `with`."""
 
-    def __init__(self, models: Sequence[nn.Module], options: Options) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], options: Options, tokenizer: object = None
+    ) -> None:
         self._models = models
         self._options = options
+        self._tokenizers = {} if tokenizer is None else {"": tokenizer}
         self.session: Session | None = None
         self._trace: Trace | None = None
 
@@ -107,6 +117,7 @@ class Tracing:
         recording = Recording(log, self._options)
         self._trace = Trace(log, recording)
         self._trace._start_trace = trace
+        self._trace._tokenizers = self._tokenizers
         try:
             self.session = self._make_session(recording, variables)
             held = () if self._models else (variables.modules() | variables.attributes()).values()
@@ -128,6 +139,9 @@ class Tracing:
             intercept.detach(session)
             self.session = None
             session.finish(error)
+        if "" not in self._tokenizers and (shell := running_shell()) is not None:
+            # Noted now, since a later cell may give the name to another model's tokenizer.
+            self._tokenizers.update(tokenizers_in(shell.user_ns))
 
     def __enter__(self) -> Trace:
         return self.start()

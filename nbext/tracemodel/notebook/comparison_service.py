@@ -5,9 +5,8 @@ The tree is the reference's, and calls are named by their ids in the reference.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,7 +21,8 @@ from tracemodel.log.forms import shorten
 from tracemodel.log.index import Column
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name, name_within, non_finite_counts, tensor_type
-from tracemodel.notebook import pictures, protocol
+from tracemodel.notebook import charts, elements, pictures, protocol
+from tracemodel.notebook.axes import Hints, hints_of
 from tracemodel.notebook.pages import Request, TreeService
 from tracemodel.notebook.protocol import (
     LONGEST_TEXT,
@@ -85,8 +85,8 @@ class ComparisonService(TreeService):
         calls = calls[np.argsort(self.index.exits[calls])]
         # No neighbour may stand for the first divergence, however much larger its error is.
         is_first = calls == self._opening_call()
-        priorities = pictures.priorities_of(np.minimum(self._errors[calls], 1e308), is_first)
-        shown = calls[pictures.downsampled(priorities)]
+        priorities = charts.priorities_of(np.minimum(self._errors[calls], 1e308), is_first)
+        shown = calls[charts.downsampled(priorities)]
         return {"points": [self._point(call) for call in shown.tolist()]}
 
     def pair(self, call: int) -> Json:
@@ -123,9 +123,14 @@ class ComparisonService(TreeService):
         self._held = None
         tensors = self._tensors(row)
         shown = _with_difference(tensors)
-        name = protocol.tensor_name(self.log, int(self._outcome.rows["reference"][row]))
+        slot = int(self._outcome.rows["reference"][row])
+        name, is_rearranged = (
+            protocol.tensor_name(self.log, slot),
+            tensors["reference"].shape != tensors["candidate"].shape,
+        )
+        hints = Hints() if is_rearranged else hints_of(self.log, slot)
         reply: Json = {
-            side: pictures.overview(shown[side])
+            side: pictures.overview(shown[side], hints)
             | {"variable": protocol.bind(f"{name} {side}", kept)}
             for side, kept in tensors.items()
         }
@@ -133,16 +138,18 @@ class ComparisonService(TreeService):
         return {
             **reply,
             "worst": _worst(shown["difference"]) if "difference" in shown else None,
-            "rearranged": tensors["reference"].shape != tensors["candidate"].shape,
+            "rearranged": is_rearranged,
         }
 
-    def difference_tile(
-        self, row: int, side: str, index: Sequence[int], rows: Json, columns: Json
-    ) -> Binary:
+    def difference_tile(self, row: int, side: str, **given: Any) -> Binary:
+        """The difference comes with the same elements of the reference and of the candidate."""
         held = self._held
         if held is None or held[0] != row:
             held = self._held = row, _with_difference(self._tensors(row))
-        return pictures.tile(held[1][side], index, pictures.Span(**rows), pictures.Span(**columns))
+        tensors, window = held[1], pictures.Window.parse(**given)
+        if side == "difference":
+            return pictures.difference_tile(**tensors, window=window)
+        return pictures.tile(tensors[side], window)
 
     def _heading(self) -> Json:
         first, call, findings = self._first, self._opening_call(), []
@@ -319,16 +326,16 @@ def _with_difference(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _subtract(reference: Tensor, candidate: Tensor) -> Tensor:
-    ours, theirs = pictures.widened(reference), pictures.widened(candidate)
+    ours, theirs = elements.widened(reference), elements.widened(candidate)
     # Inf minus Inf is NaN, which would mark a place where the two agree.
     is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     return (theirs - ours).masked_fill_(is_same, 0)
 
 
 def _finite_norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(pictures.as_real(tensor).nan_to_num(0, 0, 0)))
+    return float(torch.linalg.vector_norm(elements.as_real(tensor).nan_to_num(0, 0, 0)))
 
 
 def _worst(difference: Tensor) -> list[int]:
     """The index of a NaN, or else of the largest magnitude."""
-    return pictures.index_of(difference, int(pictures.as_real(difference).abs().argmax()))
+    return elements.index_of(difference, int(elements.as_real(difference).abs().argmax()))

@@ -15,7 +15,7 @@ from tracemodel.log.index import Column
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import number
-from tracemodel.notebook.pictures import even_starts, peaks
+from tracemodel.notebook.charts import even_starts, peaks
 from tracemodel.notebook.protocol import Json, json_figure, optimizer_name
 from tracemodel.views.tree import Outline
 

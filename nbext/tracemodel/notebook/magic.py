@@ -237,8 +237,8 @@ def parse_line(line: str, variables: Mapping[str, Any]) -> MagicLine:
     name = parsed.pop("name")
     if isinstance(variables.get(name), nn.Module):
         raise usage_error(f"{name} is a model, and the trace would replace it: choose another name")
-    if "filter" in parsed:
-        parsed["filter"] = _variable("--filter", parsed["filter"], variables)
+    for option in parsed.keys() & {"filter", "tokenizer"}:
+        parsed[option] = _variable(f"--{option}", parsed[option], variables)
     flags = Flags.of(parsed)
     reference = None if flags.against is None else _reference(flags.against, variables)
     return MagicLine(name, flags, reference)
@@ -297,6 +297,12 @@ def _parser() -> _Parser:
         help="the variable that receives the Trace (default: _trace)",
     )
     add_flags(parser)
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        default=argparse.SUPPRESS,
+        help="label positions with its tokens (default: the one variable that fits the model)",
+    )
     return parser
 
 

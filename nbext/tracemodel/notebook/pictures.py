@@ -1,14 +1,14 @@
-"""Reduces a tensor or a log to what a screen can show: heatmaps, histograms and charts.
+"""Reduces a tensor to what a screen can show: an overview, and then the windows that are in sight.
 
-Nothing is averaged. Where a cell or a point covers many numbers, it shows one of them: a NaN before
-an Inf before the largest magnitude. So every number shown is exact, and no peak is lost.
+Nothing is averaged. Where a cell covers many elements, it shows one of them: a NaN before an Inf
+before the largest magnitude. So every number shown is exact, and no peak is lost.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,21 +16,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from tracemodel.log.index import Column
-from tracemodel.log.log import Log
-from tracemodel.log.schema import NONE, Role
 from tracemodel.log.store import fingerprint_bytes, memory_of
-from tracemodel.log.wording import call_name, non_finite_counts
-from tracemodel.notebook.protocol import Binary, Json, RequestError, describe_error, json_number
-from tracemodel.views.tree import Outline
+from tracemodel.notebook import elements
+from tracemodel.notebook.axes import Hints, layout_of
+from tracemodel.notebook.elements import as_real, drawable, magnitudes_of, widened
+from tracemodel.notebook.protocol import Binary, Json, RequestError, describe_error
 
 ResultT = TypeVar("ResultT")
 
-CHUNK_ELEMENTS = 1 << 18
 _SHARED_FROM_BYTES = 32_000_000
 _MOST_CELLS = 512
-_BINS = 48
-_MOST_POINTS = 160
+_LARGEST_REPLY = 8_000_000
+"""In bytes. A larger message may close the kernel's connection."""
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_HINTS = Hints()
 
 
 class Viewer:
@@ -71,68 +70,22 @@ class Viewer:
         return reader(self._held[1])
 
 
-# Reading the elements of any tensor
-
-
-def _drawable(tensor: Tensor) -> tuple[Tensor, str]:
-    """A strided or a coalesced COO tensor with the same values, and a remark on how to read it."""
-    if tensor.is_nested:
-        parts = [part.reshape(-1) for part in tensor.unbind()]
-        return torch.cat(parts), "The parts of this nested tensor are shown end to end."
-    if tensor.is_quantized:
-        return tensor.dequantize(), "The values are shown dequantized."
-    if tensor.layout != torch.strided:
-        return _fully_sparse(tensor.to_sparse(layout=torch.sparse_coo).coalesce()), ""
-    return tensor, "Colours and histogram show the modulus." if tensor.is_complex() else ""
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """The same numbers in a dtype that a browser can read. `uint64` keeps only its bits."""
-    if tensor.is_complex():
-        return tensor.to(torch.complex128)
-    if tensor.is_floating_point():
-        return tensor if tensor.dtype == torch.float64 else tensor.float()
-    return tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor.long()
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """Floats to draw: the values, or their modulus. Large integers are rounded."""
-    if tensor.is_complex():
-        wide = widened(tensor)
-        # The modulus of Inf + NaN j is Inf, which would hide the NaN.
-        return wide.abs().masked_fill_(wide.isnan(), torch.nan)
-    return widened(tensor) if tensor.is_floating_point() else tensor.double()
-
-
-def _real_chunks(tensor: Tensor) -> Iterator[np.ndarray]:
-    """The stored elements in row-major order, a bounded number at a time."""
-    flat = (tensor.values() if tensor.is_sparse else tensor).reshape(-1)
-    for start in range(0, len(flat), CHUNK_ELEMENTS):
-        # A tensor that NumPy has seen can never be resized, and this one may be the user's.
-        yield as_real(flat[start : start + CHUNK_ELEMENTS].clone()).numpy()
-
-
-def index_of(tensor: Tensor, position: int) -> list[int]:
-    """The index of the stored element at `position` in row-major order."""
-    if tensor.is_sparse:
-        return tensor.indices()[:, position].tolist()
-    index = []
-    for length in reversed(tensor.shape):
-        position, remainder = divmod(position, length)
-        index.append(remainder)
-    return index[::-1]
-
-
-def _fully_sparse(tensor: Tensor) -> Tensor:
-    """A hybrid tensor has an index for each dense slice. This gives each element its own."""
-    if tensor.dense_dim() == 0:
-        return tensor
-    values = tensor.values()
-    within = torch.ones(values.shape, dtype=torch.bool, device="cpu").nonzero().T
-    indices = torch.cat([tensor.indices()[:, within[0]], within[1:]])
-    return torch.sparse_coo_tensor(
-        indices, values.reshape(-1), tensor.shape, device="cpu", check_invariants=False
-    ).coalesce()
+def overview(tensor: Tensor, hints: Hints = _NO_HINTS) -> Json:
+    """What the front end needs to draw the tensor, or in `remark` why it cannot."""
+    nothing: Json = {"shape": [], "layout": None, "histogram": None}
+    try:
+        shown, remark = drawable(tensor)
+        if shown.numel() == 0:
+            return {**nothing, "remark": "This tensor has no elements."}
+        layout = layout_of(shown, hints)
+        return {
+            "shape": list(shown.shape),
+            "layout": layout._asdict(),
+            "histogram": elements.distribution(shown, layout.channel, hints.masks_infinity),
+            "remark": remark,
+        }
+    except (RuntimeError, TypeError) as error:
+        return {**nothing, "remark": f"Its values cannot be drawn. {describe_error(error)}"}
 
 
 # Heatmaps
@@ -157,93 +110,211 @@ class Span(NamedTuple):
         return -((self.start - self.stop) // self.block)
 
 
-def tile(tensor: Tensor, index: Sequence[int], rows: Span, columns: Span) -> Binary:
-    """A window on two axes: each cell's value, and the row and column that it came from.
+class Grid(NamedTuple):
+    """One small map for each position along `axis`, or those from `start` to `stop` of them."""
 
-    `index` fixes the other axes. A span without an axis has only the position 0.
+    axis: int
+    start: int
+    stop: int
+    sorted: bool
+    """Whether they are counted from the largest magnitude down."""
+
+
+class Window(NamedTuple):
+    """What is in sight. `through` fixes the other axes. A span without an axis has only 0."""
+
+    through: Sequence[int]
+    rows: Span
+    columns: Span
+    floor: float | None = None
+    """Elements at or below it are masked out."""
+    colour: int | None = None
+    """The axis of red, green and blue."""
+    grid: Grid | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        index: Sequence[int],
+        rows: Json,
+        columns: Json,
+        floor: float | str | None = None,
+        colour: int | None = None,
+        grid: Json | None = None,
+    ) -> Window:
+        lowest = None if floor is None else float(floor)
+        maps = None if grid is None else Grid(**grid)
+        return cls(index, Span(**rows), Span(**columns), lowest, colour, maps)
+
+    @property
+    def drawn(self) -> list[int]:
+        """The axes that `through` does not fix."""
+        axes = self.rows.axis, self.columns.axis, self.colour, self.grid and self.grid.axis
+        return [axis for axis in axes if isinstance(axis, int)]
+
+    def at(self, axis: int, position: int) -> Window:
+        return self._replace(through=[*self.through[:axis], position, *self.through[axis + 1 :]])
+
+
+class _Cells(NamedTuple):
+    """One or more planes of values, and for each cell its element's place in the window."""
+
+    planes: Sequence[Tensor]
+    down: Tensor
+    across: Tensor
+
+
+def tile(tensor: Tensor, window: Window) -> Binary:
+    """Each cell's value, or its red, green and blue. The maps of a grid follow one another."""
+    tensor, _ = drawable(tensor)
+    _check(tensor, window)
+    if window.grid is None:
+        return _packed([_cells(tensor, window)], [tensor] * 3, window, [])
+    positions = _positions(tensor, window, window.grid)
+    maps = [_cells(tensor, window.at(window.grid.axis, position)) for position in positions]
+    return _packed(maps, [tensor] * 3, window, positions)
+
+
+def difference_tile(
+    difference: Tensor, reference: Tensor, candidate: Tensor, window: Window
+) -> Binary:
+    """Three planes, in which a cell shows the same element: the one that differs most.
+
+    Where none differs, it is the one that the reference alone would show.
     """
-    tensor, _ = _drawable(tensor)
-    _check(tensor.shape, index, rows, columns)
-    pick = _pick_sparse if tensor.is_sparse else _pick_dense
-    values, from_rows, from_columns = pick(tensor, index, rows, columns)
-    dtype = tensor.dtype if tensor.dtype in (torch.bool, torch.uint64) else values.dtype
-    result = {
-        "height": rows.length,
-        "width": columns.length,
-        "rowBlock": rows.block,
-        "columnBlock": columns.block,
-        "kind": str(dtype).removeprefix("torch."),
-    }
-    offsets = (from_rows.double(), from_columns.double())
-    return Binary(result, [part.numpy().tobytes() for part in (values, *offsets)])
+    _check(difference, window)
+    tensors = difference, reference, candidate
+    worst, usual = _cells(difference, window._replace(floor=None)), _cells(reference, window)
+    is_same = worst.planes[0] == 0
+    down, across = usual.down.where(is_same, worst.down), usual.across.where(is_same, worst.across)
+    planes = [_gather(tensor, window, down, across) for tensor in tensors]
+    return _packed([_Cells(planes, down, across)], tensors, window, [])
 
 
-def _check(shape: Sequence[int], index: Sequence[int], rows: Span, columns: Span) -> None:
+def _check(tensor: Tensor, window: Window) -> None:
+    shape, (index, rows, columns, _, colour, grid) = tensor.shape, window
     lengths: dict[int | None, int] = dict(enumerate(shape))
     lengths[None] = 1
+    spans = [rows, columns] if grid is None else [rows, columns, grid]
     fits = (
         len(index) == len(shape)
         and all(0 <= at < length for at, length in zip(index, shape, strict=True))
-        and all(
-            0 <= start < stop <= lengths.get(axis, 0) for axis, start, stop, _ in (rows, columns)
-        )
-        and (rows.axis is None or rows.axis != columns.axis)
+        and all(0 <= start < stop <= lengths.get(axis, 0) for axis, start, stop, _ in spans)
+        and len(set(window.drawn)) == len(window.drawn)
+        and (colour is None or (lengths.get(colour) == 3 and not tensor.is_sparse))
     )
     if not fits:
         raise RequestError(f"That window is not within the shape {list(shape)}.")
 
 
-def _window(tensor: Tensor, index: Sequence[int], rows: Span, columns: Span) -> Tensor:
-    starts = {span.axis: span.start for span in (rows, columns)}
-    offset = sum(starts.get(axis, at) * tensor.stride(axis) for axis, at in enumerate(index))
+def _positions(tensor: Tensor, window: Window, grid: Grid) -> list[int]:
+    if not grid.sorted:
+        return list(range(grid.start, grid.stop))
+    spans = {span.axis: (span.start, span.stop) for span in (window.rows, window.columns)}
+    for axis, at in enumerate(window.through):
+        if axis not in (grid.axis, window.colour):
+            start, stop = spans.get(axis, (at, at + 1))
+            narrow = torch.narrow_copy if tensor.is_sparse else torch.narrow
+            tensor = narrow(tensor, axis, start, stop - start)
+    tensor = tensor.coalesce() if tensor.is_sparse else tensor
+    order = elements.peaks_along(tensor, grid.axis, window.floor).argsort(
+        descending=True, stable=True
+    )
+    return order[grid.start : grid.stop].tolist()
+
+
+def _packed(
+    maps: Sequence[_Cells], tensors: Sequence[Tensor], window: Window, positions: list[int]
+) -> Binary:
+    """The planes, and then how far down and across within its cell each element lies."""
+    rows, columns = window.rows, window.columns
+    planes = [torch.stack(plane) for plane in zip(*(cells.planes for cells in maps), strict=True)]
+    kinds = [
+        tensor.dtype if tensor.dtype in (torch.bool, torch.uint64) else plane.dtype
+        for tensor, plane in zip(tensors, planes, strict=False)
+    ]
+    buffers = [plane.numpy().tobytes() for plane in planes]
+    for span, places in ((rows, [m.down for m in maps]), (columns, [m.across for m in maps])):
+        offsets = (torch.stack(places) % span.block).numpy()
+        narrowest = np.uint8 if span.block <= 256 else np.float64
+        buffers.append(offsets.astype(narrowest).tobytes() if span.block > 1 else b"")
+    if sum(map(len, buffers)) > _LARGEST_REPLY:
+        raise RequestError("That is too much to draw at once. Zoom in, or show fewer maps.")
+    result = {
+        "height": rows.length,
+        "width": columns.length,
+        "rowBlock": rows.block,
+        "columnBlock": columns.block,
+        "kinds": [str(kind).removeprefix("torch.") for kind in kinds],
+        "positions": positions,
+    }
+    return Binary(result, buffers)
+
+
+def _cells(tensor: Tensor, window: Window) -> _Cells:
+    if window.colour is None:
+        return _pick_sparse(tensor, window) if tensor.is_sparse else _pick_dense(tensor, window)
+    # All three come from one pixel, or the cell would have a colour that the image lacks.
+    windows = [window.at(window.colour, colour) for colour in range(3)]
+    picks = [_pick_dense(tensor, one) for one in windows]
+    sizes = torch.stack([magnitudes_of(as_real(pick.planes[0]), window.floor) for pick in picks])
+    chosen = sizes.max(0, keepdim=True).indices
+    down = torch.stack([pick.down for pick in picks]).gather(0, chosen)[0]
+    across = torch.stack([pick.across for pick in picks]).gather(0, chosen)[0]
+    return _Cells([_gather(tensor, one, down, across) for one in windows], down, across)
+
+
+def matrix_of(tensor: Tensor, window: Window) -> Tensor:
+    """The rows and columns in sight, as a view."""
+    spans = window.rows, window.columns
+    starts = {span.axis: span.start for span in spans}
+    corner = (starts.get(axis, at) * tensor.stride(axis) for axis, at in enumerate(window.through))
     return tensor.as_strided(
-        [span.stop - span.start for span in (rows, columns)],
-        [0 if span.axis is None else tensor.stride(span.axis) for span in (rows, columns)],
-        tensor.storage_offset() + offset,
+        [span.stop - span.start for span in spans],
+        [0 if span.axis is None else tensor.stride(span.axis) for span in spans],
+        tensor.storage_offset() + sum(corner),
     )
 
 
-def _pick_dense(
-    tensor: Tensor, index: Sequence[int], rows: Span, columns: Span
-) -> tuple[Tensor, Tensor, Tensor]:
-    window = _window(tensor, index, rows, columns)
-    values, from_rows, from_columns = _blank(window, rows, columns)
-    cells_at_once = max(1, CHUNK_ELEMENTS // (rows.block * columns.block))
+def _gather(tensor: Tensor, window: Window, down: Tensor, across: Tensor) -> Tensor:
+    # As bits, since torch cannot index every dtype.
+    bits = matrix_of(tensor, window).view(_BITS.get(tensor.element_size(), tensor.dtype))
+    return widened(bits[down, across].view(tensor.dtype))
+
+
+def _pick_dense(tensor: Tensor, window: Window) -> _Cells:
+    matrix, rows, columns = matrix_of(tensor, window), window.rows, window.columns
+    down, across = _corners(rows, columns)
+    cells_at_once = max(1, elements.CHUNK_ELEMENTS // (rows.block * columns.block))
     width = min(columns.length, cells_at_once)
     height = cells_at_once // width
     corners = itertools.product(range(0, rows.length, height), range(0, columns.length, width))
     for row, column in corners:
         top, left = row * rows.block, column * columns.block
-        part = window[top : top + height * rows.block, left : left + width * columns.block]
-        down, across = _largest_in_blocks(part, rows.block, columns.block)
+        part = matrix[top : top + height * rows.block, left : left + width * columns.block]
+        # Pooling takes a NaN over any number, and an Inf is the largest of those.
+        block = min(rows.block, part.shape[0]), min(columns.block, part.shape[1])
+        sizes = magnitudes_of(as_real(part), window.floor).contiguous()[None]
+        chosen = max_pool2d(sizes, block, ceil_mode=True, return_indices=True)[1][0]
         cells = slice(row, row + height), slice(column, column + width)
-        values[cells] = widened(part)[down, across]
-        from_rows[cells], from_columns[cells] = top + down, left + across
-    return values, from_rows, from_columns
+        down[cells], across[cells] = top + chosen // part.shape[1], left + chosen % part.shape[1]
+    return _Cells([_gather(tensor, window, down, across)], down, across)
 
 
-def _largest_in_blocks(part: Tensor, row_block: int, column_block: int) -> tuple[Tensor, Tensor]:
-    # Pooling takes a NaN over any number, and an Inf is the largest of those.
-    block = min(row_block, part.shape[0]), min(column_block, part.shape[1])
-    magnitudes = as_real(part).abs().contiguous()[None]
-    _, chosen = max_pool2d(magnitudes, block, ceil_mode=True, return_indices=True)
-    return chosen[0] // part.shape[1], chosen[0] % part.shape[1]
-
-
-def _pick_sparse(
-    tensor: Tensor, index: Sequence[int], rows: Span, columns: Span
-) -> tuple[Tensor, Tensor, Tensor]:
-    stored, down, across = _stored_within(tensor, index, rows, columns)
-    values, from_rows, from_columns = _blank(stored, rows, columns)
+def _pick_sparse(tensor: Tensor, window: Window) -> _Cells:
+    rows, columns = window.rows, window.columns
+    stored, down, across = _stored_within(tensor, window.through, rows, columns)
+    from_rows, from_columns = _corners(rows, columns)
+    values = widened(stored.new_empty(0)).new_zeros(from_rows.shape)
     cells = down // rows.block * columns.length + across // columns.block
     # Sorting puts NaN last, so each cell shows its element with the greatest rank.
-    order = as_real(stored).abs().argsort()
+    order = magnitudes_of(as_real(stored), window.floor).argsort()
     ranks = torch.full((values.numel(),), -1, device="cpu")
     ranks.scatter_reduce_(0, cells[order], torch.arange(len(order), device="cpu"), "amax")
     chosen = order[ranks[ranks >= 0]]
     for target, source in ((values, widened(stored)), (from_rows, down), (from_columns, across)):
         target.view(-1)[cells[chosen]] = source[chosen]
-    return values, from_rows, from_columns
+    return _Cells([values], from_rows, from_columns)
 
 
 def _stored_within(
@@ -262,157 +333,8 @@ def _stored_within(
     return tensor.values()[inside], down, across
 
 
-def _blank(like: Tensor, rows: Span, columns: Span) -> tuple[Tensor, Tensor, Tensor]:
-    """Zeros, each from the first element of its cell."""
+def _corners(rows: Span, columns: Span) -> tuple[Tensor, Tensor]:
+    """The row and the column of each cell's first element."""
     shape = rows.length, columns.length
     cells = torch.arange(math.prod(shape), device="cpu").reshape(shape)
-    values = widened(like.new_empty(0)).new_zeros(shape)
-    return values, cells // shape[1] * rows.block, cells % shape[1] * columns.block
-
-
-# Histograms
-
-
-def overview(tensor: Tensor) -> Json:
-    """What the front end needs to draw the tensor, or in `remark` why it cannot."""
-    try:
-        shown, remark = _drawable(tensor)
-        if shown.numel() == 0:
-            return {"shape": [], "histogram": None, "remark": "This tensor has no elements."}
-        return {"shape": list(shown.shape), "histogram": _histogram(shown), "remark": remark}
-    except (RuntimeError, TypeError) as error:
-        remark = f"Its values cannot be drawn. {describe_error(error)}"
-        return {"shape": [], "histogram": None, "remark": remark}
-
-
-def _histogram(tensor: Tensor) -> Json:
-    """Equal bins from `low` to `high` for the finite values, and where the others begin."""
-    unstored = tensor.numel() - len(tensor.values()) if tensor.is_sparse else 0
-    low, high = (0.0, 0.0) if unstored else (math.inf, -math.inf)
-    found: Json = {"nan": 0, "inf": 0, "firstNan": None, "firstInf": None}
-    for number, values in enumerate(_real_chunks(tensor)):
-        if not np.isfinite(values).all():
-            for count, first, test in (
-                ("nan", "firstNan", np.isnan),
-                ("inf", "firstInf", np.isinf),
-            ):
-                hits = test(values)
-                found[count] += int(np.count_nonzero(hits))
-                if found[count] and found[first] is None:
-                    found[first] = index_of(tensor, number * CHUNK_ELEMENTS + int(hits.argmax()))
-            values = values[np.isfinite(values)]
-        low = min(low, float(values.min(initial=np.inf)))
-        high = max(high, float(values.max(initial=-np.inf)))
-    low, high = (low, high) if low <= high else (0.0, 0.0)
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-    one_each = low == high or (is_integer and high - low < _BINS and max(-low, high) < 2**53)
-    bins = int(high - low) + 1 if one_each else _BINS
-    counts = _bin_counts(np.zeros(1), low, high, bins) * unstored
-    for values in _real_chunks(tensor):
-        finite = values[np.isfinite(values)] if found["nan"] or found["inf"] else values
-        counts += _bin_counts(finite, low, high, bins)
-    return {"low": low, "high": high, "counts": counts.tolist(), "oneValueEach": one_each, **found}
-
-
-def _bin_counts(values: np.ndarray, low: float, high: float, bins: int) -> np.ndarray:
-    # Halving keeps the span of two huge values finite.
-    scale = 0.5 if math.isinf(high - low) else 1.0
-    positions = np.multiply(values, scale, dtype=np.float64)
-    positions -= low * scale
-    positions /= high * scale - low * scale or 1.0
-    positions *= bins
-    return np.bincount(positions.astype(np.intp).clip(0, bins - 1), minlength=bins)
-
-
-# Charts
-
-
-def magnitudes(outline: Outline, is_shown: Column | slice) -> list[Json]:
-    """The first output of each call that `is_shown` picks, in the order of returning.
-
-    Integers and masks are left out, as they would flatten the rest.
-    """
-    index = outline.index
-    slots = index.first_output_slots[is_shown]
-    slots = np.sort(slots[slots != NONE])
-    heights = index.magnitudes(slots)
-    is_non_finite = outline.non_finite[index.slots["call"][slots]]
-    return _points(outline.log, slots, priorities_of(heights, is_non_finite))
-
-
-def gradients_by_depth(log: Log, is_shown: Column) -> list[Json]:
-    """The gradients of the outputs of some calls, in the order of the forward pass."""
-    index = log.index
-    slots = index.gradients[is_shown[index.slots["call"][index.gradients]]]
-    slots = _preferring(log, slots, Role.OUTPUT)
-    slots = slots[np.argsort(index.slots["grad_of"][slots], kind="stable")]
-    return _points(log, slots, _norms(log, slots))
-
-
-def gradients_by_step(log: Log, steps: Column) -> list[Json]:
-    """Each step's largest gradient of a parameter, or of an output if parameters have none."""
-    index = log.index
-    slots = _preferring(log, index.gradients, Role.PARAMETER)
-    slots = slots[np.argsort(steps[index.slots["call"][slots]], kind="stable")]
-    norms = _norms(log, slots)
-    largest = peaks(norms, np.flatnonzero(np.diff(steps[index.slots["call"][slots]], prepend=-1)))
-    return _points(log, slots[largest], norms[largest])
-
-
-def priorities_of(heights: Column, must_show: Column) -> Column:
-    """The height, but infinite where `must_show`, and negative where it is unknown."""
-    return np.where(must_show, np.inf, np.where(np.isnan(heights), -1, heights))
-
-
-def downsampled(priorities: Column) -> Column:
-    """Few enough positions to draw, each with the highest priority among its neighbours."""
-    known = np.flatnonzero(priorities >= 0)
-    return known[peaks(priorities[known], even_starts(len(known), _MOST_POINTS))]
-
-
-def even_starts(length: int, most: int) -> Column:
-    """Where each stretch starts, if `length` items are cut into at most `most` even stretches."""
-    stretches = min(length, most)
-    return np.arange(stretches) * length // max(stretches, 1)
-
-
-def peaks(priorities: Column, starts: Column) -> Column:
-    """The position of the first greatest element of each stretch."""
-    if not len(starts):
-        return starts
-    greatest = np.maximum.reduceat(priorities, starts)
-    lengths = np.diff(starts, append=len(priorities))
-    hits = np.flatnonzero(priorities == np.repeat(greatest, lengths))
-    return hits[np.searchsorted(hits, starts)]
-
-
-def _preferring(log: Log, gradients: Column, role: Role) -> Column:
-    """The gradients of tensors in this role, or all of them if there is none."""
-    slots = log.index.slots
-    chosen: Column = gradients[slots["role"][slots["grad_of"][gradients]] == role]
-    return chosen if len(chosen) else gradients
-
-
-def _norms(log: Log, slots: Column) -> Column:
-    summaries, values = log.index.values, log.index.slots["value"][slots]
-    is_non_finite = (summaries["nan"][values] > 0) | (summaries["inf"][values] > 0)
-    return priorities_of(summaries["norm"][values], is_non_finite)
-
-
-def _points(log: Log, slots: Column, priorities: Column) -> list[Json]:
-    chosen = downsampled(priorities)
-    pairs = zip(slots[chosen].tolist(), priorities[chosen].tolist(), strict=True)
-    return [_point(log, slot, height) for slot, height in pairs]
-
-
-def _point(log: Log, slot: int, height: float) -> Json:
-    row = log.slots[slot]
-    counts = non_finite_counts(log, row.value) or "NaN or Inf"
-    return {
-        "call": row.call,
-        "step": log.iteration_of(row.call),
-        "label": f"{call_name(log, row.call)} · {log.names[row.name]}",
-        "height": None if height == np.inf else height,
-        "std": json_number(log.values[row.value].std),
-        "nonFinite": counts if height == np.inf else "",
-    }
+    return cells // shape[1] * rows.block, cells % shape[1] * columns.block

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +25,8 @@ from tracemodel.log.wording import (
     tensor_type,
     value_line,
 )
-from tracemodel.notebook import causes, curves, pictures, protocol
+from tracemodel.notebook import causes, charts, curves, pictures, protocol
+from tracemodel.notebook.labels import Captions
 from tracemodel.notebook.pages import Request, TensorTable, TreeService, tensor_row
 from tracemodel.notebook.parameters import ParameterTable
 from tracemodel.notebook.protocol import (
@@ -67,6 +67,7 @@ class TraceService(TreeService):
         self._viewer = pictures.Viewer(partial(_fetch, trace))
         self._latest_across: tuple[int, CallAcross] | None = None
         super().__init__(self._outline())
+        self._captions = Captions(self.outline, whole._tokenizers)
 
     def handlers(self) -> dict[str, Handler]:
         self._refresh()
@@ -88,6 +89,7 @@ class TraceService(TreeService):
             "save": partial(_save, self._whole),
             "materialize": self.materialize,
             "tile": self.tile,
+            "stepTokens": self._captions.steps,
             "safetensors": self.safetensors,
             "across": self.across,
             "shares": self.shares,
@@ -95,6 +97,8 @@ class TraceService(TreeService):
 
     def first_screen(self, prune: bool) -> Json:
         self._refresh()
+        # The notebook may have got its tokenizer since the trace was last shown.
+        self._captions = Captions(self.outline, self._whole._tokenizers)
         return super().first_screen(prune)
 
     def call(self, call: int) -> Json:
@@ -131,13 +135,13 @@ class TraceService(TreeService):
 
     def magnitudes(self, step: int | None) -> Json:
         is_shown = slice(None) if step is None else self.steps == step
-        return {"points": pictures.magnitudes(self.outline, is_shown)}
+        return {"points": charts.magnitudes(self.outline, is_shown)}
 
     def gradients(self, step: int | None) -> Json:
         """By depth within `step`, or across the steps."""
         if step is None:
-            return {"points": pictures.gradients_by_step(self.log, self.steps)}
-        return {"points": pictures.gradients_by_depth(self.log, self.steps == step)}
+            return {"points": charts.gradients_by_step(self.log, self.steps)}
+        return {"points": charts.gradients_by_depth(self.log, self.steps == step)}
 
     def history(self, call: int, tensor: Json | None) -> Json:
         """Of the call's tensor with this `role` and `name`, or else of its first output."""
@@ -164,16 +168,16 @@ class TraceService(TreeService):
     def materialize(self, slot: int) -> Json:
         """Bind the tensor to a variable. The reply has its picture, and code that gets it."""
         tensor, row = self._viewer.open(slot), self.log.slots[slot]
-        overview = self._viewer.read(slot, pictures.overview)
+        overview = self._viewer.read(slot, partial(self._captions.overview, slot))
         variable = protocol.bind(protocol.tensor_name(self.log, slot), tensor)
         is_sharded = self.log.signature_of(row.value).sharding is not None
         within = _tensor_code(self._trace, slot)
         code = within and self._call_code(row.call, is_sharded) + within
         return {**overview, "slot": slot, "variable": variable, "code": code}
 
-    def tile(self, slot: int, index: Sequence[int], rows: Json, columns: Json) -> Binary:
-        spans = pictures.Span(**rows), pictures.Span(**columns)
-        return self._viewer.read(slot, lambda tensor: pictures.tile(tensor, index, *spans))
+    def tile(self, slot: int, **window: Any) -> Binary:
+        draw = partial(self._captions.tile, slot, pictures.Window.parse(**window))
+        return self._viewer.read(slot, draw)
 
     def safetensors(self, slot: int) -> Download:
         name = protocol.identifier(protocol.tensor_name(self.log, slot))
@@ -251,6 +255,7 @@ class TraceService(TreeService):
         """A trace can be shown while it is still running."""
         if self.index is not self.log.index:
             self._show(self._outline())
+            self._captions = Captions(self.outline, self._whole._tokenizers)
 
     def _outline(self) -> Outline:
         return Outline(self._trace._log, causes_in(self._trace._log, self._run.verdict()))
@@ -277,6 +282,7 @@ class TraceService(TreeService):
             "totals": text.totals(log),
             "scope": {"rank": log.rank} if is_ranked else {},
             "ranks": {"saved": run.ranks, "worldSize": run.world_size} if is_ranked else None,
+            "generates": self._captions.tokens.generates,
             "hasGradients": bool(len(self.index.gradients)),
             "hasOperators": any(site.kind == "op" for site in log.sites),
             "replays": recording is not None and recording.keep != "none" and not log.store.closed,
@@ -293,6 +299,8 @@ class TraceService(TreeService):
             ("call", {"call": call}),
             ("tensors", {"listing": listing, "page": 0}),
         ]
+        if self._captions.tokens.generates:
+            requests.append(("stepTokens", {"page": step // protocol.PAGE_ROWS}))
         if self._last_update() > 0:
             requests.append(("updates", {"span": None}))
         else:
@@ -351,7 +359,7 @@ class TraceService(TreeService):
 
     def _describe_fold(self, fold: Fold) -> Json:
         magnitudes = self.outline.magnitudes(fold.members)
-        starts = pictures.even_starts(len(magnitudes), _MOST_BARS)
+        starts = charts.even_starts(len(magnitudes), _MOST_BARS)
         heights = np.fmax.reduceat(magnitudes, starts).tolist()
         flags = np.logical_or.reduceat(self.outline.non_finite[fold.members], starts).tolist()
         bars = zip(heights, flags, strict=True)

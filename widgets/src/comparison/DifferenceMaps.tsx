@@ -1,60 +1,90 @@
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { Link } from "../components/Link";
 import { AxisPickers } from "../heatmap/AxisPickers";
-import { HeatCanvas } from "../heatmap/HeatCanvas";
+import { extentOf } from "../heatmap/colours";
+import { HeatCanvas, useCursor } from "../heatmap/HeatCanvas";
 import { Legend } from "../heatmap/Legend";
-import { around, openingSlice } from "../heatmap/slice";
-import { type Colouring, useColours } from "../heatmap/useColours";
-import type { Spot } from "../heatmap/useDrag";
-import { type Tiled, useTile } from "../heatmap/useTile";
+import { Awaited } from "../heatmap/Plot";
+import { around, openingSlice, placeOf } from "../heatmap/slice";
+import { type Colouring, useColours, useDark } from "../heatmap/useColours";
+import { type Load, useTiles } from "../heatmap/useTiles";
 import { ZoomButtons } from "../heatmap/ZoomButtons";
-import type { TileQuery, TileReply } from "../protocol";
-import type { Side } from "./protocol";
+import { useWidth } from "../hooks/useWidth";
+import type { Layout } from "../protocol";
+import type { Difference } from "./protocol";
 
-export type Loader = (side: Side | "difference") => (query: TileQuery) => Promise<TileReply>;
-
-interface Props {
-  shape: number[];
+interface Props extends Difference {
+  layout: Layout;
   worst: number[];
-  loader: Loader;
+  load: Load;
 }
 
-/** Three maps that zoom and hover as one. The two tensors share their colours. */
-export function DifferenceMaps({ shape, worst, loader }: Props) {
-  const [slice, onChange] = useState(() => openingSlice(shape, worst));
-  const [spot, onSpot] = useState<Spot | null>(null);
-  const reference = useTile(slice, loader("reference"));
-  const candidate = useTile(slice, loader("candidate"));
-  const difference = useTile(slice, loader("difference"));
-  const shared = useColours(reference.value, candidate.value);
-  const own = useColours(difference.value);
+/** The planes of the kernel's reply. */
+const [DIFFERENCE, REFERENCE, CANDIDATE] = [0, 1, 2];
+const GAP = 12;
+
+/** Three maps of the same elements, which zoom and hover as one. The two tensors share colours. */
+export function DifferenceMaps({ reference, candidate, layout, worst, load }: Props) {
+  const { shape } = reference;
+  const [slice, onChange] = useState(() =>
+    openingSlice(shape, { ...layout, grid: null, coloured: false }, worst),
+  );
+  const cursor = useCursor();
+  const [frame, width] = useWidth<HTMLDivElement>();
+  const floors = [reference, candidate].flatMap(({ histogram }) => histogram?.floor ?? []);
+  const floor = floors.length ? Math.max(...floors.map(Number)) : null;
+  const fetched = useTiles(shape, slice, floor, load);
+  const tile = fetched.value?.[0];
+  const [both, own] = useMemo(() => {
+    const planes = (...numbers: number[]) => numbers.flatMap((plane) => tile?.values(plane) ?? []);
+    return [extentOf(planes(REFERENCE, CANDIDATE), floor), extentOf(planes(DIFFERENCE), null)];
+  }, [tile]);
+  const [dark, theme] = useDark();
+  const [shared, apart] = [useColours(both, dark), useColours(own, dark)];
   const slicing = { shape, slice, onChange };
-  const map = (title: string, fetched: Tiled, { colours, onLogarithmic }: Colouring) => (
+  const room = Math.floor((width - 2 * GAP) / 3);
+  const map = (title: string, plane: number, colouring: Colouring) => (
     <figure class="tm-heatmap" aria-label={title}>
       <figcaption>{title}</figcaption>
-      <div ref={fetched.frame}>
-        <HeatCanvas {...slicing} fetched={fetched} colours={colours} spot={spot} onSpot={onSpot} />
-      </div>
+      {tile && room > 0 && (
+        <HeatCanvas
+          {...slicing}
+          {...{ tile, plane, room, cursor }}
+          stale={fetched.stale}
+          colours={colouring.colours}
+        />
+      )}
       <div class="tm-controls">
-        <Legend colours={colours} onLogarithmic={onLogarithmic} />
+        <Legend {...colouring} />
       </div>
     </figure>
   );
+  function toWorst() {
+    cursor.onPin(placeOf(slice, worst));
+    onChange(around(slice, shape, worst));
+  }
   return (
-    <>
+    <div class="tm-map" ref={frame}>
+      <i {...theme} />
       <div class="tm-controls">
-        <AxisPickers {...slicing} />
+        <AxisPickers {...slicing} layout={layout} isPlain />
         <span>
-          largest difference at{" "}
-          <Link onClick={() => onChange(around(slice, shape, worst))}>[{worst.join(", ")}]</Link>
+          largest difference at <Link onClick={toWorst}>[{worst.join(", ")}]</Link>
         </span>
+        {floor !== null && (
+          <span>
+            <i class="tm-key tm-key-masked" /> masked
+          </span>
+        )}
         <ZoomButtons {...slicing} />
       </div>
-      <div class="tm-maps">
-        {map("reference", reference, shared)}
-        {map("candidate", candidate, shared)}
-        {map("candidate − reference", difference, own)}
-      </div>
-    </>
+      <Awaited fetched={fetched}>
+        <div class="tm-maps">
+          {map("reference", REFERENCE, shared)}
+          {map("candidate", CANDIDATE, shared)}
+          {map("candidate − reference", DIFFERENCE, apart)}
+        </div>
+      </Awaited>
+    </div>
   );
 }

@@ -2,10 +2,13 @@ import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { Drawer } from "../components/Drawer";
 import { TensorPicture } from "../heatmap/TensorPicture";
+import type { Load } from "../heatmap/useTiles";
 import type { Attempt } from "../hooks/useAttempt";
-import { DifferenceMaps, type Loader } from "./DifferenceMaps";
+import { DifferenceMaps } from "./DifferenceMaps";
 import { isKept } from "./metricsColumns";
-import { type Difference, type MetricsRow, SIDES, type SideCall } from "./protocol";
+import { type Difference, type MetricsRow, SIDES, type Side, type SideCall } from "./protocol";
+
+type Loader = (side: Side | "difference") => Load;
 
 export interface Chosen {
   call: SideCall;
@@ -41,12 +44,13 @@ export function DifferencePanel({ attempt: { subject, result, problem }, onClose
 
 function Contents({ difference, loader }: { difference: Difference; loader: Loader }) {
   const { reference, candidate, worst, rearranged } = difference;
+  const { layout } = reference;
   const alone = SIDES.map((side) => {
-    const { shape, histogram, remark } = difference[side];
+    const { shape, remark } = difference[side];
     return (
       <div key={side}>
         <strong>{side}</strong> <span class="tm-faint">{remark || `[${shape.join(", ")}]`}</span>
-        {histogram && <TensorPicture shape={shape} distribution={histogram} load={loader(side)} />}
+        <TensorPicture overview={difference[side]} load={loader(side)} />
       </div>
     );
   });
@@ -59,7 +63,11 @@ function Contents({ difference, loader }: { difference: Difference; loader: Load
             : "The shapes differ, so there is no difference to draw."}
         </p>
       )}
-      {worst ? <DifferenceMaps shape={reference.shape} worst={worst} loader={loader} /> : alone}
+      {worst && layout ? (
+        <DifferenceMaps {...difference} {...{ worst, layout }} load={loader("difference")} />
+      ) : (
+        alone
+      )}
       <div class="tm-handover">
         <span>
           Now in <code class="tm-variable">{reference.variable}</code> and{" "}

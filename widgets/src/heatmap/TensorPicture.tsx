@@ -1,45 +1,141 @@
+import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { Link } from "../components/Link";
-import { grouped } from "../format";
-import type { Distribution, TileQuery, TileReply } from "../protocol";
-import { AxisPickers } from "./AxisPickers";
+import { brief, grouped } from "../format";
+import type { Distribution, Layout, Overview } from "../protocol";
+import { AxisPickers, nounOf } from "./AxisPickers";
+import { useCursor } from "./HeatCanvas";
 import { Heatmap } from "./Heatmap";
 import { Histogram } from "./Histogram";
-import { around, openingSlice, type Slice } from "./slice";
+import { around, openingSlice, type Place, placeOf, type Slice, whole } from "./slice";
+import type { Load } from "./useTiles";
 
-interface Props {
-  shape: number[];
-  distribution: Distribution;
-  load: (query: TileQuery) => Promise<TileReply>;
+/** One channel or head: the map that is open, or that of the element which was clicked. */
+export interface Chosen {
+  axis: number;
+  index: number;
+  noun: string;
 }
 
-/** A heatmap of any two axes, beside the histogram of the whole tensor. */
-export function TensorPicture({ shape, distribution, load }: Props) {
-  const { nan, inf, firstNan, firstInf } = distribution;
-  const [slice, setSlice] = useState<Slice>(() => openingSlice(shape, firstNan ?? firstInf));
-  const finder = (name: string, amount: number, first: number[] | null) =>
+interface Props {
+  overview: Pick<Overview, "shape" | "layout" | "histogram">;
+  load: Load;
+  /** What can be done with the chosen channel. It is shown below the list of the largest. */
+  actionsFor?: (chosen: Chosen) => ComponentChildren;
+}
+
+/** Maps of any two axes, beside the histogram and the outliers of the whole tensor. */
+export function TensorPicture({ overview: { shape, layout, histogram }, ...rest }: Props) {
+  return (
+    layout && histogram && <Picture {...rest} {...{ shape, layout }} distribution={histogram} />
+  );
+}
+
+interface Drawable extends Omit<Props, "overview"> {
+  shape: number[];
+  layout: Layout;
+  distribution: Distribution;
+}
+
+function Picture({ shape, layout, distribution, load, actionsFor }: Drawable) {
+  const { nan, inf, masked, firstNan, firstInf, firstMasked, fill, largest } = distribution;
+  const [slice, setSlice] = useState(() => openingSlice(shape, layout, firstNan ?? firstInf));
+  const cursor = useCursor();
+  function onChange(next: Slice) {
+    const isTurned = next.rows.axis !== slice.rows.axis || next.columns.axis !== slice.columns.axis;
+    if (isTurned || next.grid !== null) cursor.onPin(null);
+    setSlice(next);
+  }
+  function show(index: number[], next: Slice) {
+    cursor.onPin(placeOf(slice, index));
+    setSlice(next);
+  }
+  const closeUp = (index: number[]) => (
+    <Link title="Zoom to this element" onClick={() => show(index, around(slice, shape, index))}>
+      [{index.join(", ")}]
+    </Link>
+  );
+  const finder = (key: string, name: string, amount: number, first: number[] | null) =>
     first && (
-      <div>
-        <i class={`tm-key tm-key-${name.toLowerCase()}`} /> {grouped(amount)} {name}, first at{" "}
-        <Link
-          title={`Zoom to the first ${name}`}
-          onClick={() => setSlice(around(slice, shape, first))}
-        >
-          [{first.join(", ")}]
-        </Link>
-      </div>
+      <p>
+        <i class={`tm-key tm-key-${key}`} /> {grouped(amount)} {name}, first at {closeUp(first)}
+      </p>
     );
+
+  const { channel } = layout;
+  const [top] = largest;
+  // A list of ties, such as the heads whose first weight is 1, would single some out for nothing.
+  const isRanked = largest.length === 1 || largest.some(({ value }) => value !== top?.value);
+  const noun = channel === null ? "" : nounOf(layout, channel);
+  const chosen = channel === null ? null : positionAlong(channel, slice, cursor.pinned);
+  const slicing = { shape, slice, onChange };
   return (
     <div class="tm-picture">
       <div class="tm-map">
-        <AxisPickers shape={shape} slice={slice} onChange={setSlice} />
-        <Heatmap shape={shape} slice={slice} onChange={setSlice} load={load} />
+        <AxisPickers {...slicing} layout={layout} />
+        <Heatmap {...slicing} {...{ layout, distribution, cursor, load }} />
       </div>
       <div class="tm-distribution">
-        <Histogram distribution={distribution} />
-        {finder("NaN", nan, firstNan)}
-        {finder("Inf", inf, firstInf)}
+        <div>
+          <Histogram distribution={distribution} />
+          {finder("nan", "NaN", nan, firstNan)}
+          {finder("inf", "Inf", inf, firstInf)}
+          {finder("masked", `masked (${brief(fill)})`, masked, firstMasked)}
+        </div>
+        <div>
+          {top && (
+            <p class="tm-largest">
+              Largest magnitude <strong>{brief(top.value)}</strong> at {closeUp(top.index)}
+            </p>
+          )}
+          {top && channel !== null && isRanked && /^(channel|head)$/.test(noun) && (
+            <table class="tm-channels" aria-label={`Largest ${noun}s`}>
+              <caption>
+                Largest {noun}s, of {grouped(shape[channel] ?? 0)} along axis {channel}
+              </caption>
+              <tbody>
+                {largest.map(({ index, value }) => (
+                  <tr key={index[channel]} aria-current={index[channel] === chosen}>
+                    <th scope="row">
+                      <Link
+                        aria-label={`Show ${noun} ${index[channel]}`}
+                        onClick={() => show(index, channelMap(slice, shape, channel, index))}
+                      >
+                        {index[channel]}
+                      </Link>
+                    </th>
+                    <td class="tm-channel-bar">
+                      <i
+                        class={value < 0 ? "tm-negative" : ""}
+                        style={{ width: `${100 * Math.abs(value / top.value)}%` }}
+                      />
+                    </td>
+                    <td>{brief(value)}</td>
+                    <td class="tm-faint">at [{index.join(", ")}]</td>
+                  </tr>
+                ))}
+              </tbody>
+            </table>
+          )}
+          {channel !== null &&
+            chosen !== null &&
+            actionsFor?.({ axis: channel, index: chosen, noun })}
+        </div>
       </div>
     </div>
   );
+}
+
+/** The channel's own map, or if it is a row or a column, all of it with its neighbours. */
+function channelMap(slice: Slice, shape: number[], channel: number, index: number[]): Slice {
+  const [near, all] = [around(slice, shape, index), whole(slice, shape)];
+  const side = (name: "rows" | "columns") => (slice[name].axis === channel ? near : all)[name];
+  const colour = slice.colour === channel ? null : slice.colour;
+  return { ...near, rows: side("rows"), columns: side("columns"), colour };
+}
+
+function positionAlong(axis: number, slice: Slice, pinned: Place | null): number | null {
+  if (axis === slice.rows.axis) return pinned?.row ?? null;
+  if (axis === slice.columns.axis) return pinned?.column ?? null;
+  return axis === slice.grid || axis === slice.colour ? null : (slice.index[axis] ?? null);
 }

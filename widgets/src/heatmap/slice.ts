@@ -1,6 +1,7 @@
 /** Which part of a tensor the heatmap shows, and the ways to change that. */
 
 import { clamp } from "../format";
+import type { Layout } from "../protocol";
 
 export interface Range {
   start: number;
@@ -17,6 +18,13 @@ export interface Slice {
   index: number[];
   rows: Side;
   columns: Side;
+  /** The axis that is drawn as red, green and blue. */
+  colour: number | null;
+  /** The axis that has a small map for each position. */
+  grid: number | null;
+  /** These two outlast the grid, so that it comes back as it was left. */
+  page: number;
+  sorted: boolean;
 }
 
 /** A slice, and what it takes to change it. */
@@ -26,16 +34,25 @@ export interface Slicing {
   onChange: (slice: Slice) => void;
 }
 
+/** An element among the rows and columns. */
+export interface Place {
+  row: number;
+  column: number;
+}
+
+export const MAPS_PER_PAGE = 64;
 const CLOSE_UP = { rows: 8, columns: 10 };
 
-/** The last two axes that are longer than 1, through the element `through` if there is one. */
-export function openingSlice(shape: number[], through: number[] | null): Slice {
-  const axes = shape.map((_, axis) => axis);
-  const longLast = [...axes.filter((n) => shape[n] === 1), ...axes.filter((n) => shape[n] !== 1)];
+/** It passes through the element `through`. A grid of several pages opens on its largest maps. */
+export function openingSlice(shape: number[], layout: Layout, through: number[] | null): Slice {
   return {
     index: through ?? shape.map(() => 0),
-    rows: fullSide(shape, longLast.at(-2) ?? null),
-    columns: fullSide(shape, longLast.at(-1) ?? null),
+    rows: fullSide(shape, layout.rows),
+    columns: fullSide(shape, layout.columns),
+    colour: layout.coloured ? layout.colour : null,
+    grid: layout.grid,
+    page: 0,
+    sorted: lengthOf(shape, layout.grid) > MAPS_PER_PAGE,
   };
 }
 
@@ -43,7 +60,13 @@ export function openingSlice(shape: number[], through: number[] | null): Slice {
 export function withAxis(slice: Slice, shape: number[], side: "rows" | "columns", axis: number) {
   const other = side === "rows" ? "columns" : "rows";
   if (slice[other].axis === axis) return { ...slice, rows: slice.columns, columns: slice.rows };
-  return { ...slice, [side]: fullSide(shape, axis) };
+  const unless = (used: number | null) => (used === axis ? null : used);
+  const [grid, colour] = [unless(slice.grid), unless(slice.colour)];
+  return { ...slice, grid, colour, [side]: fullSide(shape, axis) };
+}
+
+export function withIndex(slice: Slice, axis: number, position: number): Slice {
+  return { ...slice, index: slice.index.map((at, n) => (n === axis ? position : at)) };
 }
 
 export function whole(slice: Slice, shape: number[]): Slice {
@@ -55,10 +78,11 @@ export function isWhole(slice: Slice, shape: number[]): boolean {
 }
 
 /** Zooming in leaves a side alone once it is short enough to read. */
-export function zoomed(slice: Slice, shape: number[], factor: number): Slice {
+export function zoomed(slice: Slice, shape: number[], factor: number, on?: Place | null): Slice {
   return eachSide(slice, (side, name) => {
     const size = Math.max(Math.ceil(sizeOf(side) * factor), Math.min(sizeOf(side), CLOSE_UP[name]));
-    return centred(shape, side, (side.start + side.stop) / 2, size);
+    const centre = on ? (name === "rows" ? on.row : on.column) : (side.start + side.stop) / 2;
+    return centred(shape, side, centre, size);
   });
 }
 
@@ -72,9 +96,29 @@ export function panned(slice: Slice, shape: number[], down: number, across: numb
 
 /** A close-up of one element. */
 export function around(slice: Slice, shape: number[], index: number[]): Slice {
-  return eachSide({ ...slice, index }, (side, name) =>
-    centred(shape, side, side.axis === null ? 0 : (index[side.axis] ?? 0), CLOSE_UP[name]),
+  return eachSide({ ...slice, index, grid: null }, (side, name) =>
+    centred(shape, side, positionOn(side, index), CLOSE_UP[name]),
   );
+}
+
+export function placeOf({ rows, columns }: Slice, index: number[]): Place {
+  return { row: positionOn(rows, index), column: positionOn(columns, index) };
+}
+
+export function holds({ start, stop }: Range, position: number): boolean {
+  return start <= position && position < stop;
+}
+
+export function lengthOf(shape: number[], axis: number | null): number {
+  return axis === null ? 1 : (shape[axis] ?? 1);
+}
+
+export function sizeOf({ start, stop }: Range): number {
+  return stop - start;
+}
+
+function positionOn({ axis }: Side, index: number[]): number {
+  return axis === null ? 0 : (index[axis] ?? 0);
 }
 
 function eachSide(slice: Slice, change: (side: Side, name: "rows" | "columns") => Side): Slice {
@@ -90,12 +134,4 @@ function centred(shape: number[], { axis }: Side, centre: number, wanted: number
 
 function fullSide(shape: number[], axis: number | null): Side {
   return { axis, start: 0, stop: lengthOf(shape, axis) };
-}
-
-function lengthOf(shape: number[], axis: number | null): number {
-  return axis === null ? 1 : (shape[axis] ?? 1);
-}
-
-function sizeOf({ start, stop }: Range): number {
-  return stop - start;
 }

@@ -13,7 +13,7 @@ const SHORTEST_DRAG = 4;
 export function useDrag(
   spot: Spot | null,
   setSpot: (spot: Spot | null) => void,
-  onDrop: (from: Spot, to: Spot) => void,
+  { onDrop, onPick }: { onDrop: (from: Spot, to: Spot) => void; onPick: (spot: Spot) => void },
 ) {
   const [start, setStart] = useState<{ spot: Spot; x: number; y: number } | null>(null);
   const handlers = {
@@ -28,14 +28,14 @@ export function useDrag(
     onPointerUp(event: PointerEvent) {
       if (start && Math.hypot(event.clientX - start.x, event.clientY - start.y) >= SHORTEST_DRAG) {
         onDrop(start.spot, spotOf(event));
-      }
+      } else if (start) onPick(start.spot);
       setStart(null);
     },
   };
   return { box: start && spot && ([start.spot, spot] as const), handlers };
 }
 
-function spotOf(event: PointerEvent): Spot {
+export function spotOf(event: PointerEvent): Spot {
   const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
   return {
     x: clamp((event.clientX - left) / width, 0, 1),

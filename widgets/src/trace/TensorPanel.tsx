@@ -41,7 +41,7 @@ export function TensorPanel({ attempt, screen, onClose }: Props) {
 
 function Contents({ tensor }: { tensor: Materialized }) {
   const channel = useContext(ChannelContext);
-  const { slot, code, histogram, remark } = tensor;
+  const { slot, code, remark } = tensor;
   const copy = copying("Copy code", "Copy the code that gets this tensor", code ?? "");
   const save: Action = {
     label: "Download .safetensors",
@@ -51,13 +51,7 @@ function Contents({ tensor }: { tensor: Materialized }) {
   return (
     <>
       {remark && <p class="tm-faint">{remark}</p>}
-      {histogram && (
-        <TensorPicture
-          shape={tensor.shape}
-          distribution={histogram}
-          load={(query) => channel.ask("tile", { slot, ...query })}
-        />
-      )}
+      <TensorPicture overview={tensor} load={(query) => channel.ask("tile", { slot, ...query })} />
       <div class="tm-handover">
         <span>
           Now in <code class="tm-variable">{tensor.variable}</code>

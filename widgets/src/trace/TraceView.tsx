@@ -25,6 +25,7 @@ import { FoldRow } from "./FoldRow";
 import { ParameterPanel } from "./ParameterPanel";
 import { ProgramPanel } from "./ProgramPanel";
 import { SaveForm } from "./SaveForm";
+import { StepTokens } from "./StepTokens";
 import { TensorPanel } from "./TensorPanel";
 import { TensorTable } from "./TensorTable";
 
@@ -110,6 +111,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
         />
         <Exports listing={tab === PARAMETERS ? null : listing} onSave={() => setSaving(!saving)} />
       </div>
+      {screen.generates && tab === LAYERS && <StepTokens step={view.step} onStep={toStep} />}
       {saving && <SaveForm onClose={() => setSaving(false)} />}
       <Problem text={navigation.problem} />
       {tab === TENSORS ? (

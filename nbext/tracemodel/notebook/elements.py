@@ -1,0 +1,289 @@
+"""Reads all the elements of any tensor, a chunk at a time: its histogram, masks and outliers.
+
+A `floor` says which elements are masked out: those at or below it. `None` masks nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tracemodel.notebook.protocol import Json, json_number
+
+CHUNK_ELEMENTS = 1 << 18
+_BINS = 48
+_SAMPLES = 8192
+_MOST_LISTED = 6
+_MOST_CHANNELS = 1 << 20
+_LEAST_FLOATS = [torch.finfo(dtype).min for dtype in (torch.half, torch.float, torch.double)]
+_MASK_GAP = 10
+"""How many times larger than any other magnitude a mask's fill is."""
+
+
+def drawable(tensor: Tensor) -> tuple[Tensor, str]:
+    """A strided or a coalesced COO tensor with the same values, and a remark on how to read it."""
+    if tensor.is_nested:
+        parts = [part.reshape(-1) for part in tensor.unbind()]
+        return torch.cat(parts), "The parts of this nested tensor are shown end to end."
+    if tensor.is_quantized:
+        return tensor.dequantize(), "The values are shown dequantized."
+    if tensor.layout != torch.strided:
+        return _fully_sparse(tensor.to_sparse(layout=torch.sparse_coo).coalesce()), ""
+    return tensor, "Colours and histogram show the modulus." if tensor.is_complex() else ""
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The same numbers in a dtype that a browser can read. `uint64` keeps only its bits."""
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    if tensor.is_floating_point():
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor.long()
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """Floats to draw: the values, or their modulus. Large integers are rounded."""
+    if tensor.is_complex():
+        wide = widened(tensor)
+        # The modulus of Inf + NaN j is Inf, which would hide the NaN.
+        return wide.abs().masked_fill_(wide.isnan(), torch.nan)
+    return widened(tensor) if tensor.is_floating_point() else tensor.double()
+
+
+def index_of(tensor: Tensor, position: int) -> list[int]:
+    """The index of the stored element at `position` in row-major order."""
+    if tensor.is_sparse:
+        return tensor.indices()[:, position].tolist()
+    index = []
+    for length in reversed(tensor.shape):
+        position, remainder = divmod(position, length)
+        index.append(remainder)
+    return index[::-1]
+
+
+def _fully_sparse(tensor: Tensor) -> Tensor:
+    """A hybrid tensor has an index for each dense slice. This gives each element its own."""
+    if tensor.dense_dim() == 0:
+        return tensor
+    values = tensor.values()
+    within = torch.ones(values.shape, dtype=torch.bool, device="cpu").nonzero().T
+    indices = torch.cat([tensor.indices()[:, within[0]], within[1:]])
+    return torch.sparse_coo_tensor(
+        indices, values.reshape(-1), tensor.shape, device="cpu", check_invariants=False
+    ).coalesce()
+
+
+def _chunks(tensor: Tensor) -> Iterator[tuple[list[int], Tensor]]:
+    """The stored elements as floats, in row-major order, each chunk with its first index."""
+    if tensor.is_sparse:
+        tensor = tensor.values()
+    if tensor.numel() <= CHUNK_ELEMENTS:
+        if tensor.numel():
+            yield [0] * tensor.ndim, as_real(tensor)
+        return
+    axis, length = next(pair for pair in enumerate(tensor.shape) if pair[1] > 1)
+    step = max(1, CHUNK_ELEMENTS * length // tensor.numel())
+    for start in range(0, length, step):
+        for corner, chunk in _chunks(tensor.narrow(axis, start, min(step, length - start))):
+            corner[axis] += start
+            yield corner, chunk
+
+
+def _index_in(tensor: Tensor, corner: Sequence[int], chunk: Tensor, position: int) -> list[int]:
+    """The index in `tensor` of an element of one of its chunks."""
+    index = [start + at for start, at in zip(corner, index_of(chunk, position), strict=True)]
+    return index_of(tensor, index[0]) if tensor.is_sparse else index
+
+
+def magnitudes_of(values: Tensor, floor: float | None) -> Tensor:
+    """A masked element counts as zero, so that it never outranks a real one."""
+    return values.abs() if floor is None else torch.threshold(values, floor, 0).abs_()
+
+
+def _ordinary(values: Tensor, floor: float | None) -> Tensor:
+    """A copy with NaN in place of what is infinite or masked. Selecting is many times slower."""
+    finite = values.nan_to_num(math.nan, math.nan, math.nan)
+    return finite if floor is None else torch.threshold_(finite, floor, math.nan)
+
+
+# The whole tensor
+
+
+@dataclass
+class _Scan:
+    """The range of the ordinary values, and how many of the others there are and where."""
+
+    floor: float | None
+    low: float = math.inf
+    high: float = -math.inf
+    counts: dict[str, int] = field(default_factory=lambda: {"nan": 0, "inf": 0, "masked": 0})
+    firsts: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.firsts
+
+
+def distribution(tensor: Tensor, channel: int | None, masks_infinity: bool) -> Json:
+    """The histogram of the ordinary values, the largest of them, and where the others begin.
+
+    `channel` is the axis along which to look for outliers. Without `masks_infinity`, -Inf is a
+    fault like any other Inf.
+    """
+    is_float = tensor.is_floating_point()
+    scan = _scan(tensor, -math.inf if masks_infinity and is_float else None)
+    fill = -math.inf
+    if is_float and _is_fill(scan):
+        rest = _scan(tensor, 0.99 * scan.low)
+        if rest.low > rest.high or max(-rest.low, rest.high) * _MASK_GAP < -scan.low:
+            fill, scan = scan.low, rest
+    if not scan.counts["masked"]:
+        scan.floor = None
+    return {
+        **_histogram(tensor, scan),
+        **scan.counts,
+        **{f"first{kind.title()}": scan.firsts.get(kind) for kind in scan.counts},
+        "floor": None if scan.floor is None else json_number(scan.floor),
+        "fill": json_number(fill),
+        "largest": _largest_channels(tensor, channel, scan),
+    }
+
+
+def _scan(tensor: Tensor, floor: float | None) -> _Scan:
+    scan = _Scan(floor)
+    if _unstored(tensor):
+        scan.low = scan.high = 0.0
+    for corner, chunk in _chunks(tensor):
+        low, high = map(float, torch.aminmax(chunk))
+        if not (low > (floor or -math.inf) and high < math.inf):
+            # A tensor that NumPy has seen can never be resized, and this one may be the user's.
+            values = chunk.clone(memory_format=torch.contiguous_format).numpy()
+            kinds = {"nan": np.isnan(values)} if math.isnan(low) else {}
+            if floor is None:
+                kinds["inf"] = np.isinf(values)
+            else:
+                kinds |= {"inf": values == np.inf, "masked": values <= floor}
+            for kind, hits in kinds.items():
+                scan.counts[kind] += int(np.count_nonzero(hits))
+                if scan.counts[kind] and kind not in scan.firsts:
+                    scan.firsts[kind] = _index_in(tensor, corner, chunk, int(hits.argmax()))
+            rest = _ordinary(chunk, floor)
+            low = float(rest.nan_to_num(math.inf).amin())
+            high = float(rest.nan_to_num_(-math.inf).amax())
+        scan.low, scan.high = min(scan.low, low), max(scan.high, high)
+    return scan
+
+
+def _is_fill(scan: _Scan) -> bool:
+    """Whether the least value is one that code masks with, perhaps with a score added to it."""
+    if not scan.low < -9900:
+        return False
+    round_number = -(10.0 ** min(308, round(math.log10(-scan.low))))
+    # An activation can be near -10,000 by chance, so a fill that small must show more than that.
+    is_round = round_number <= -1e9 or scan.low == round_number or scan.high == 0
+    fills = [*_LEAST_FLOATS, *[round_number] * is_round]
+    return any(math.isclose(scan.low, fill, rel_tol=0.01) for fill in fills)
+
+
+def _unstored(tensor: Tensor) -> int:
+    return tensor.numel() - len(tensor.values()) if tensor.is_sparse else 0
+
+
+def _histogram(tensor: Tensor, scan: _Scan) -> Json:
+    """Equal bins from `low` to `high`. Nine in ten of the nonzero values are within `typical`."""
+    low, high = (scan.low, scan.high) if scan.low <= scan.high else (0.0, 0.0)
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    one_each = low == high or (is_integer and high - low < _BINS and max(-low, high) < 2**53)
+    bins = int(high - low) + 1 if one_each else _BINS
+    # The stride is odd, or it would meet the same few channels in every row.
+    stride = (tensor.numel() - _unstored(tensor)) // _SAMPLES | 1
+    counts, samples = torch.zeros(256 * (bins + 1), dtype=torch.int64, device="cpu"), [np.zeros(1)]
+    for _, chunk in _chunks(tensor):
+        values = (chunk if scan.is_plain else _ordinary(chunk, scan.floor)).reshape(-1)
+        samples.append(values[::stride].abs().numpy())
+        numbers = _bin_numbers(values, low, high, bins)
+        if len(numbers) % 2:
+            numbers = torch.cat([numbers, numbers.new_full([1], bins)])
+        # Counting two neighbours at once is several times quicker: most values share a few bins.
+        counts += torch.bincount(numbers.view(torch.int16), minlength=len(counts))
+    pairs = counts.view(bins + 1, 256)
+    totals = (pairs.sum(1)[:bins] + pairs.sum(0)[:bins]).tolist()
+    if unstored := _unstored(tensor):
+        totals[int(_bin_numbers(counts.new_zeros(1).double(), low, high, bins))] += unstored
+    sizes = np.concatenate(samples)
+    sizes = sizes[sizes > 0]
+    typical = float(np.quantile(sizes, 0.9, method="lower")) if len(sizes) else max(-low, high)
+    return {
+        "low": low,
+        "high": high,
+        "counts": totals,
+        "oneValueEach": one_each,
+        "typical": typical,
+    }
+
+
+def _bin_numbers(values: Tensor, low: float, high: float, bins: int) -> Tensor:
+    """NaN gets the number after the last bin."""
+    if 1e-30 < high - low < 1e30:
+        positions = (values - low).mul_(bins / (high - low))
+    else:
+        # Halving keeps the span of two huge values finite.
+        scale = 0.5 if math.isinf(high - low) else 1.0
+        positions = (values.double() * scale - low * scale) / (high * scale - low * scale or 1.0)
+        positions *= bins
+    return positions.clamp_(0, bins - 1).nan_to_num_(bins).to(torch.uint8)
+
+
+# Outliers
+
+
+def peaks_along(tensor: Tensor, axis: int, floor: float | None, finite: bool = False) -> Tensor:
+    """The largest magnitude at each position along `axis`. Unless `finite`, NaN is the largest."""
+    peaks = torch.zeros(tensor.shape[axis], dtype=torch.float64, device="cpu")
+    for corner, chunk in _chunks(tensor):
+        sizes = magnitudes_of(chunk, floor)
+        if finite:
+            sizes.nan_to_num_(0, 0)
+        if tensor.is_sparse:
+            positions = tensor.indices()[axis, corner[0] : corner[0] + len(sizes)]
+            peaks.scatter_reduce_(0, positions, sizes.double(), "amax")
+            continue
+        length = sizes.shape[axis]
+        sizes = sizes.reshape(math.prod(sizes.shape[:axis]), length, -1)
+        sizes = sizes.amax(2) if sizes.shape[2] > 1 else sizes[..., 0]
+        own = peaks[corner[axis] : corner[axis] + length]
+        torch.maximum(own, sizes.amax(0), out=own)
+    return peaks
+
+
+def _largest_channels(tensor: Tensor, axis: int | None, scan: _Scan) -> list[Json]:
+    """The largest element of each of the largest channels. Without an axis, of the tensor."""
+    if axis is None or tensor.ndim < 2 or tensor.shape[axis] > _MOST_CHANNELS:
+        return _largest(tensor, scan)
+    peaks = peaks_along(tensor, axis, scan.floor, finite=not scan.is_plain)
+    found = []
+    for channel in peaks.argsort(descending=True, stable=True)[:_MOST_LISTED].tolist():
+        part = tensor.select(axis, channel)
+        for element in _largest(part.coalesce() if part.is_sparse else part, scan):
+            element["index"].insert(axis, channel)
+            found.append(element)
+    return found
+
+
+def _largest(tensor: Tensor, scan: _Scan) -> list[Json]:
+    """The first ordinary element of the largest magnitude, unless they are all zero."""
+    found, largest = [], 0.0
+    for corner, chunk in _chunks(tensor):
+        sizes = magnitudes_of(chunk, scan.floor)
+        if not scan.is_plain:
+            sizes.nan_to_num_(0, 0)
+        if (size := float(sizes.amax())) > largest:
+            position, largest = int(sizes.numpy().argmax()), size
+            value = float(chunk[tuple(index_of(chunk, position))])
+            found = [{"index": _index_in(tensor, corner, chunk, position), "value": value}]
+    return found

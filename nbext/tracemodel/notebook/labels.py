@@ -1,0 +1,124 @@
+"""What the trace adds to a picture: the names of its axes, its tokens, and the top ones of logits.
+
+Like the values, only the tokens that are in sight travel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from tracemodel.capture.modules import running_shell
+from tracemodel.findings.masks import looks_like_mask
+from tracemodel.notebook import pictures
+from tracemodel.notebook.axes import hints_of
+from tracemodel.notebook.elements import as_real
+from tracemodel.notebook.pictures import Span, Window, matrix_of
+from tracemodel.notebook.protocol import PAGE_ROWS, Binary, Json
+from tracemodel.views.tokens import Labels, Tokens
+from tracemodel.views.tree import Outline
+from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
+
+_MOST_LABELS = 2048
+_MOST_PREDICTIONS = 24
+_TOP_TOKENS = 5
+_PROMPT_TOKENS = 12
+
+
+class Captions:
+    """Draws the recorded tensors of one log, with what it knows about them."""
+
+    def __init__(self, outline: Outline, tokenizers: Mapping[str, object]) -> None:
+        """`tokenizers` are those that the trace has noted."""
+        self._log = outline.log
+        self._has_overflow = any(cause.kind == "nonfinite" for cause in outline.causes)
+        self.tokens = Tokens(outline.log, _vocabularies(tokenizers))
+
+    def overview(self, slot: int, tensor: Tensor) -> Json:
+        hints, labels = hints_of(self._log, slot), self.tokens.of_slot(slot)
+        hints = hints._replace(
+            names={**hints.names, **(labels.names if labels else {})},
+            # As in the tree, -Inf is a mask in any run that has no finding about it.
+            masks_infinity=not self._has_overflow or looks_like_mask(self._log, slot),
+        )
+        reply = pictures.overview(tensor, hints)
+        return {**reply, "remark": reply["remark"] or ("" if labels else self.tokens.remark)}
+
+    def tile(self, slot: int, window: Window, tensor: Tensor) -> Binary:
+        return labelled(pictures.tile(tensor, window), self.tokens.of_slot(slot), tensor, window)
+
+    def steps(self, page: int) -> Json:
+        """What each step of a generation read: a token, or the end of a prompt."""
+        rows = []
+        for step in range(page * PAGE_ROWS, (page + 1) * PAGE_ROWS):
+            if (read := self.tokens.read_in(step)) is not None:
+                vocabulary, ids = read
+                texts = [vocabulary.text(token) or f"<{token}>" for token in ids[-_PROMPT_TOKENS:]]
+                rows.append({"step": step, "text": "…" * (len(ids) > len(texts)) + "".join(texts)})
+        return {"rows": rows}
+
+
+def _vocabularies(noted: Mapping[str, object]) -> list[Vocabulary]:
+    if "" in noted:
+        return [Vocabulary(noted[""])]
+    shell, found = running_shell(), []
+    for name, tokenizer in {**tokenizers_in(shell.user_ns if shell else {}), **noted}.items():
+        # The user did not ask for this one, so one that is half built must not spoil the widget.
+        with suppress(Exception):
+            found.append(Vocabulary(tokenizer, name))
+    return found
+
+
+def labelled(cells: Binary, labels: Labels | None, tensor: Tensor, window: Window) -> Binary:
+    """The reply with a window's cells, and now also with its tokens."""
+    if labels is None:
+        return cells
+    found: Json = {
+        "variable": labels.vocabulary.variable,
+        "rows": _along(labels, window, window.rows),
+        "columns": _along(labels, window, window.columns),
+    }
+    if window.grid is None and window.colour is None:
+        matrix = matrix_of(tensor, window)
+        if labels.holds_ids and matrix.numel() <= _MOST_LABELS:
+            found["cells"] = [[*map(labels.vocabulary.text, row)] for row in matrix.tolist()]
+        if labels.holds_logits and window.columns.axis == tensor.ndim - 1:
+            found["predictions"] = _predictions(labels, tensor, window)
+    return Binary({**cells.result, "tokens": found}, cells.buffers)
+
+
+def _along(labels: Labels, window: Window, span: Span) -> list[str | None] | None:
+    """`None` where one label would not hold for all that it stands beside, as across a batch."""
+    if span.axis is None or span.axis not in labels.axes or span.stop - span.start > _MOST_LABELS:
+        return None
+    ids = labels.axes[span.axis]
+    if any(ids.shape[axis] > 1 for axis in window.drawn if axis != span.axis):
+        return None
+    index = [
+        slice(span.start, span.stop) if axis == span.axis else at % ids.shape[axis]
+        for axis, at in enumerate(window.through)
+    ]
+    return [*map(labels.vocabulary.text, ids[tuple(index)].tolist())]
+
+
+def _predictions(labels: Labels, tensor: Tensor, window: Window) -> list[Json]:
+    """The top tokens of the last rows in sight, among the whole vocabulary."""
+    rows = window.rows._replace(start=max(window.rows.start, window.rows.stop - _MOST_PREDICTIONS))
+    columns = window.columns._replace(start=0, stop=tensor.shape[-1])
+    scores = as_real(matrix_of(tensor, window._replace(rows=rows, columns=columns)))
+    found = []
+    for position, row in enumerate(scores, rows.start):
+        # A model that ends in a softmax has returned the probabilities themselves.
+        is_normalized = bool(row.min() >= 0) and abs(float(row.sum()) - 1) < 0.01
+        shares = row if is_normalized else torch.softmax(row, 0)
+        top = row.topk(min(_TOP_TOKENS, len(row))).indices.tolist()
+        candidates = [
+            {"id": token, "text": labels.vocabulary.text(token), "share": float(shares[token])}
+            for token in top
+            if shares[token] > 0
+        ]
+        found.append({"position": position, "top": candidates})
+    return found
