@@ -33,7 +33,7 @@ lab: $(VENV)/.lab-installed
 
 # pip, npm and apt run side by side, and then the checks do.
 test:
-	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect
+	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect $(VENV)/triton
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(PYTEST_FLAGS)
 
 lint: lint-python lint-widgets
@@ -75,12 +75,16 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.lab-installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[lab]"
+	$(INSTALL) ".[fast,lab]"
 	@touch $@
 
 $(VENV)/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
 	@touch $@ $(VENV)/.lab-installed
+
+# For its interpreter and its compiler. In the environment itself it would change what torch does.
+$(VENV)/triton: | $(BIN)/python
+	[ "$$(uname)" != Linux ] || $(BIN)/python -m pip install --no-compile --no-deps --target $@ triton==3.6.0
 
 widgets/node_modules/.installed: widgets/package.json widgets/package-lock.json | node
 	cd widgets && npm ci --no-audit --no-fund

@@ -86,10 +86,11 @@ def test_everything_in_a_log_is_saved(tmp_path):
     lists = ["sites", "lines", "names", "forms", "signatures", "crashes", "notices"]
     lists += ["bad_weights", "side_effects", "backward_faults", "loop_faults"]
     others = ["rank", "world_size", "failures", "span", "position", "gaps", "method_results"]
+    others += ["device_hash"]
     numeric = ["calls", "slots", "values", "stacks"]
     public = {name for name in vars(Log()) if not name.startswith("_")}
     # What is `explained` is saved as findings, and the tests of training save the rest.
-    public -= {"explained", "training", "settled", "holders"}
+    public -= {"explained", "training", "settled", "holders", "catch_up"}
     # It only goes into the words of a zoom's findings, which are saved.
     public.remove("zoomed_iteration")
     assert public == {*lists, *others, *numeric, "store", "texts", "findings", "is_running"}

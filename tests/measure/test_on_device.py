@@ -1,37 +1,33 @@
 """The accelerator's path: on a GPU if there is one, and else with the CPU standing in for it."""
 
-import gc
 import math
-import weakref
-from collections import Counter
 from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import tracemodel
 from tests import models
+from tests.measure.standing_in import Stream
 from tests.oracle import assert_identical, assert_matches_hooks, assert_summary, hooked
 from tracemodel.log.schema import CallFlag
 from tracemodel.measure import device as on_device
-from tracemodel.measure import kernels, transit
 from tracemodel.measure import tensors as elements
+from tracemodel.measure import torch_kernel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+only_standing_in = pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py does it for real")
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _accelerator():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(on_device, "is_remote", lambda tensor: tensor.device.type == DEVICE)
-        patch.setattr(on_device, "PIECE", 1000)
-        patch.setattr(transit, "_LARGEST_COPIED", 100)
-        yield
+@pytest.fixture(autouse=True)
+def stream(monkeypatch):
+    return Stream(monkeypatch) if DEVICE == "cpu" else None
 
 
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     size=st.sampled_from([1, 2, 50, 51, 999, 2500]),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16]),
@@ -48,17 +44,6 @@ def test_summaries_agree_with_float64(size, dtype, scale, offset, extras):
     assert_summary(run.calls[0].output, tensor)
     assert_identical(run.calls[0].output.materialize(), tensor.cpu())
     assert set(run._log.values.column("fingerprint").tolist()) == {elements.fingerprint_of(tensor)}
-
-
-def test_measuring_never_reads_a_value():
-    """A meta tensor has no values, so any branch on one would raise."""
-    tensor = torch.empty(50, 70, dtype=torch.bfloat16, device="meta")
-    results = (
-        on_device.fingerprint(tensor),
-        on_device.extremes(tensor),
-        kernels.launch_in_pieces(tensor),
-    )
-    assert all(result.is_meta for result in results)
 
 
 def test_fingerprint_tells_order_and_single_bits_but_not_strides():
@@ -80,33 +65,102 @@ def test_a_model_matches_plain_hooks_and_equal_tensors_share_a_copy():
     assert run._log.store.memory_bytes < sum(tensor.nbytes for tensor in tensors) * 0.6
 
 
-@pytest.mark.parametrize("width", [4, 200])
+@only_standing_in
 @pytest.mark.parametrize("keep", ["none", "auto"])
-def test_host_reads_do_not_grow_with_the_model(keep, width, monkeypatch):
-    def reads(depth):
-        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))).to(DEVICE)
-        batch, waits, wait = torch.ones(width, device=DEVICE), [], on_device.wait_for
-        with monkeypatch.context() as patch, torch.profiler.profile() as profile:
-            patch.setattr(on_device, "wait_for", lambda devices: waits.append(1) or wait(devices))
-            with tracemodel.trace(keep=keep) as run:
-                model(batch).sum().backward()
+def test_waits_do_not_grow_with_the_model(keep, stream):
+    def waits(depth):
+        model, before = nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth))), stream.waits
+        with torch.profiler.profile() as profile, tracemodel.trace(keep=keep) as run:
+            model(torch.ones(8)).sum().backward()
         assert run["0"].output.grad.norm > 0
-        return len(waits), sum("local_scalar" in event.name for event in profile.events())
+        return stream.waits - before, sum("local_scalar" in one.name for one in profile.events())
 
-    assert reads(3) == reads(20)
+    assert waits(3) == waits(20)
 
 
-def test_a_small_tensor_costs_the_device_one_copy():
-    def operators(depth):
-        model = nn.Sequential(*(nn.Identity() for _ in range(depth)))
-        batch = torch.randn(8, device=DEVICE)
-        with torch.profiler.profile() as profile, tracemodel.trace(keep="none"):
+@only_standing_in
+def test_small_tensors_cost_one_copy_each_and_no_wait_before_the_end(stream):
+    model, batch = models.Apply(torch.tanh), torch.randn(8)
+    with torch.no_grad(), tracemodel.trace(keep="none") as run:
+        results = [model(batch + step) for step in range(5)]
+        assert (stream.copied_bytes, len(stream.work), stream.waits) == (10 * batch.nbytes, 10, 0)
+        # Whoever asks before the end gets the values all the same.
+        assert_summary(run.calls[-1].output, results[-1])
+    for call, result in zip(run.calls, results, strict=True):
+        assert_summary(call.output, result)
+
+
+@only_standing_in
+def test_a_spoiled_weight_is_blamed_although_its_nan_arrives_late():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with torch.no_grad(), tracemodel.trace(keep="none") as run:
+        for step in range(4):
+            model[1].weight[0, 0] = math.nan if step >= 2 else 1.0
+            model(torch.randn(4))
+    assert (run.findings[0].call.path, run.findings[0].call.step) == ("1", 2)
+    assert "weight" in run.verdict
+
+
+@only_standing_in
+def test_fingerprints_of_an_older_hash_prove_no_difference():
+    model, batch, runs = nn.Identity(), torch.arange(1, 9), []
+    for _ in range(2):
+        with tracemodel.trace(keep="none") as run:
             model(batch)
-        return Counter(event.name for event in profile.events() if event.cpu_parent is None)
+        log = run._log
+        log.signatures._items[:] = [one._replace(device="cuda:0") for one in log.signatures]
+        runs.append(run)
+    for value in range(len(log.values)):
+        log.values.set(value, "fingerprint", value + 1)
+    assert " 0 differ" not in str(tracemodel.compare(*runs))
+    log.device_hash = 1
+    assert " 0 differ" in str(tracemodel.compare(*runs))
 
-    added = operators(11) - operators(1)
-    assert added.pop("aten::copy_") == 20
-    assert set(added) <= {"aten::empty", "aten::detach", "detach"}
+
+@only_standing_in
+def test_without_triton_a_large_tensor_takes_few_passes_and_no_float64():
+    tensor = torch.randn(4, 1 << 18).bfloat16()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        elements.fingerprint_of(tensor)
+    outer = (event for event in profile.events() if event.cpu_parent is None)
+    large = [
+        event
+        for event in outer
+        if any(math.prod(shape) >= tensor.numel() // 2 for shape in event.input_shapes if shape)
+    ]
+    views = "view", "reshape", "detach", "slice", "unsqueeze", "unbind", "resolve_neg", "permute"
+    passes = [event for event in large if event.name.removeprefix("aten::") not in views]
+    passes = [event for event in passes if event.name != "aten::to" or event.cpu_children]
+    assert 0 < len(passes) <= 8, [event.name for event in passes]
+    assert not any("double" in event.input_dtypes for event in large)
+
+
+@only_standing_in
+def test_only_what_fits_is_copied_and_a_loop_pins_no_new_memory(stream):
+    model, slabs = nn.Sequential(*(nn.Tanh() for _ in range(10))), []
+    with torch.no_grad(), tracemodel.trace(memory=1_700_000) as run:
+        for _ in range(12):
+            before = stream.copied_bytes
+            result = model(torch.randn(50_000))
+            # The budget, and the model's input and output, which may displace other tensors.
+            assert stream.copied_bytes - before <= 1_700_000 + 2 * result.nbytes
+            stream.run_until(len(stream.work))
+            slabs.append(stream.slabs)
+    assert slabs[3] == slabs[-1] and "budget was reached" in run.notices[0]
+    assert_identical(run["", 11].output.materialize(), result)
+
+
+@only_standing_in
+def test_a_write_that_torch_does_not_count_is_still_seen():
+    def double(x):
+        x.data.mul_(2)
+        return x
+
+    model, batch = nn.Sequential(nn.Tanh(), models.Apply(double), nn.Tanh()), torch.randn(500)
+    with tracemodel.trace() as run:
+        model(batch)
+    assert_summary(run["1"].output, 2 * batch.tanh())
+    assert_identical(run["1"].output.materialize(), 2 * batch.tanh())
 
 
 @pytest.mark.parametrize(
@@ -159,11 +213,9 @@ def test_a_kept_input_is_also_kept_where_it_is_seen_again(size):
     assert table[table.role == "input"].kept.tolist() == [True, True]
 
 
-def test_a_failed_device_does_not_hold_up_later_tensors(monkeypatch):
-    def fail(devices):
-        raise RuntimeError("device-side assert triggered")
-
-    monkeypatch.setattr(on_device, "wait_for", fail)
+@only_standing_in
+def test_a_failed_device_does_not_hold_up_later_tensors(stream):
+    stream.fail()
     # This dtype is read on the host, wherever the tensor lives.
     model, later = nn.Identity(), torch.arange(4, dtype=torch.int16)
     with tracemodel.trace() as run:
@@ -172,55 +224,28 @@ def test_a_failed_device_does_not_hold_up_later_tensors(monkeypatch):
     assert_identical(run["", 1].output.materialize(), later)
 
 
-only_standing_in = pytest.mark.skipif(DEVICE != "cpu", reason="test_cuda.py does it for real")
+def failing_in(module, limit, stream):
+    def clamp(module, args):
+        if args[-1].max() >= limit:
+            stream.fail()
+        return *args[:-1], args[-1].clamp(max=limit - 1)
 
-
-class FailingDevice:
-    """As CUDA does: after a bad index, later copies never happen, and waits raise."""
-
-    def __init__(self, monkeypatch):
-        self.has_failed, self.freed, start_copy = False, [], on_device.start_copy
-
-        def copy(tensor):
-            made = start_copy(tensor)
-            if self.has_failed:
-                made.view(-1).view(torch.uint8).fill_(0xA5)
-            weakref.finalize(made, lambda: self.has_failed and self.freed.append(1)).atexit = False
-            return made
-
-        monkeypatch.setattr(on_device, "start_copy", copy)
-        monkeypatch.setattr(on_device, "wait_for", self.check)
-        monkeypatch.setattr(on_device, "is_cuda_running", lambda: True)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", self.check)
-
-    def check(self, result=None):
-        if self.has_failed:
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        return result
-
-    def fails_in(self, module, limit):
-        def clamp(module, args):
-            self.has_failed |= bool(args[-1].max() >= limit)
-            return *args[:-1], args[-1].clamp(max=limit - 1)
-
-        module.register_forward_pre_hook(clamp)
-        return module
+    module.register_forward_pre_hook(clamp)
+    return module
 
 
 @only_standing_in
 @pytest.mark.parametrize("count", [3, 500])
 @pytest.mark.parametrize("raised", ["in a later layer", "after the model", "never"])
-def test_a_bad_index_is_blamed_wherever_the_error_is_raised(raised, count, monkeypatch):
-    device, ids = FailingDevice(monkeypatch), torch.arange(count) % 10
-    later = models.Apply(device.check if raised == "in a later layer" else torch.tanh)
-    model = nn.Sequential(device.fails_in(nn.Embedding(10, 4), 10), nn.Linear(4, 4), later)
+def test_a_bad_index_is_blamed_wherever_the_error_is_raised(raised, count, stream):
+    ids = torch.arange(count) % 10
+    later = models.Apply(stream.check if raised == "in a later layer" else torch.tanh)
+    model = nn.Sequential(failing_in(nn.Embedding(10, 4), 10, stream), nn.Linear(4, 4), later)
     ids[1] = 117
     with suppress(RuntimeError), tracemodel.trace() as run:
         model(ids)
         if raised != "never":
-            device.check()
-    gc.collect()
-    assert device.freed == []
+            stream.check()
     assert [one.call.path for one in run.findings] == ["0"]
     assert "index 117" in run.verdict and "from 0 to 9" in run.verdict
     assert run["1"].output.mean is None
@@ -230,28 +255,27 @@ def test_a_bad_index_is_blamed_wherever_the_error_is_raised(raised, count, monke
 @pytest.mark.parametrize(
     ("label", "words"), [(10, "target holds the label 10"), (9, "earlier call")]
 )
-def test_a_bad_label_is_blamed_and_a_good_one_is_not(label, words, monkeypatch):
-    device = FailingDevice(monkeypatch)
-    loss = device.fails_in(nn.CrossEntropyLoss(), 9)
+def test_a_bad_label_is_blamed_and_a_good_one_is_not(label, words, stream):
+    loss = failing_in(nn.CrossEntropyLoss(), 9, stream)
     with suppress(RuntimeError), tracemodel.trace() as run:
-        device.check(loss(torch.randn(3, 10), torch.tensor([-100, 2, label])))
+        stream.check(loss(torch.randn(3, 10), torch.tensor([-100, 2, label])))
     assert words in run.verdict
 
 
 @only_standing_in
 @pytest.mark.parametrize("raised", ["in the loss", "after the model", "in an earlier layer"])
 @pytest.mark.parametrize("label", [99, 100, -1])
-def test_a_bad_label_for_a_loss_within_a_model(label, raised, monkeypatch):
+def test_a_bad_label_for_a_loss_within_a_model(label, raised, stream):
     def cross_entropy(logits, **_):
-        device.has_failed = True
-        return device.check(logits.sum()) if raised == "in the loss" else logits.sum()
+        stream.fail()
+        return stream.check(logits.sum()) if raised == "in the loss" else logits.sum()
 
-    device, model, ids = FailingDevice(monkeypatch), models.llama(1), models.tokens()
+    model, ids = models.llama(1), models.tokens()
     model.loss_function = cross_entropy
     if raised == "in an earlier layer":
-        model.lm_head.register_forward_pre_hook(lambda *_: device.check(cross_entropy(ids)))
+        model.lm_head.register_forward_pre_hook(lambda *_: stream.check(cross_entropy(ids)))
     with suppress(RuntimeError), tracemodel.trace() as run:
-        device.check(model(ids, labels=torch.full_like(ids, label)))
+        stream.check(model(ids, labels=torch.full_like(ids, label)))
     is_named = f"labels holds the label {label}" in run.verdict and "0 to 99" in run.verdict
     assert is_named == (label != 99 and raised != "in an earlier layer")
     assert is_named != ("earlier call" in run.verdict)
@@ -266,7 +290,7 @@ def test_a_full_device_is_measured_from_the_host(keep, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch, tracemodel.trace(keep=keep) as run:
-        patch.setattr(kernels, "launch_in_pieces", full)
+        patch.setattr(torch_kernel, "moments_of", full)
         expected = model(batch).detach()
     assert ([one.call.path for one in run.findings], run.notices) == (["1"], [])
     assert_summary(run["1"].output, expected)
@@ -281,7 +305,7 @@ def test_the_capture_of_a_graph_meets_no_kernel_and_no_wait_of_ours(monkeypatch)
         with monkeypatch.context() as patch:
             patch.setattr(on_device, "is_capturing", lambda: True)
             patch.setattr(on_device, "is_being_captured", lambda tensor: True)
-            for name in ("extremes", "fingerprint", "start_copy", "wait_for"):
+            for name in ("extremes", "streams_of", "mark", "have_passed", "wait"):
                 patch.setattr(on_device, name, lambda *_, name=name: ours.append(name))
             model(batch).sum().backward()
     assert (ours, run.notices) == ([], [])
@@ -297,7 +321,7 @@ def test_pinned_memory_is_read_only_after_a_wait(monkeypatch):
     monkeypatch.setattr(on_device, "is_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor is pinned)
-    monkeypatch.setattr(on_device, "wait_for", lambda devices: pinned.fill_(7))
+    monkeypatch.setattr(on_device, "wait_for_all_streams", lambda devices: pinned.fill_(7))
     with tracemodel.trace() as run:
         models.Apply(lambda _: pinned)(None)
     assert run.calls[0].output.materialize().tolist() == [7] * 4

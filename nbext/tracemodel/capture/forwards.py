@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
 from tracemodel.log.loop import Forward, Modes
 from tracemodel.log.schema import NONE, CallId
+from tracemodel.measure.meter import Meter
 
 _MANY_GRAPHS = 16
 _MOST_MEMBERS = 256
@@ -50,11 +52,14 @@ def _collect_garbage() -> bool:
 
 
 class Forwards:
-    def __init__(self, log: Log, stacks: StackRecorder, iterations: Iterations) -> None:
+    def __init__(
+        self, log: Log, meter: Meter, stacks: StackRecorder, iterations: Iterations
+    ) -> None:
         self.last_call, self.last_step = NONE, 0
         self.key = f"tracemodel-{uuid.uuid4().hex}"
         """Under which a node's `metadata` lists its marks."""
         self._log = log
+        self._meter = meter
         self._stacks = stacks
         self._iterations = iterations
         self._since_update: dict[tuple[object, ...], tuple[Forward, set[int]]] = {}
@@ -161,12 +166,16 @@ class Forwards:
             self._since_update[key] = forward, set()
         forward, inputs = self._since_update[key]
         if len(inputs) < _MOST_INPUTS:
-            # Inputs that were not recorded may well be the same.
-            values = (self._log.slots[seen[0]].value for seen in call.inputs)
-            content = hash(tuple(self._log.values[value].fingerprint for value in values))
-            forward.is_repeated |= content in inputs
-            inputs.add(content)
+            slots = [seen[0] for seen in call.inputs]
+            self._meter.later(partial(self._note_inputs, forward, slots, inputs))
         return forward
+
+    def _note_inputs(self, forward: Forward, slots: list[int], earlier: set[int]) -> None:
+        # Inputs that were not recorded may well be the same.
+        values = (self._log.slots[slot].value for slot in slots)
+        content = hash(tuple(self._log.values[value].fingerprint for value in values))
+        forward.is_repeated |= content in earlier
+        earlier.add(content)
 
     def _note_purpose(self, forward: Forward, call: RunningCall) -> None:
         modes, caller = forward.modes, call.caller

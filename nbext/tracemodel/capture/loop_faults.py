@@ -125,6 +125,7 @@ class LoopFaults(Hook):
 
     def _check_loss(self, roots: Sequence[Any]) -> None:
         __tracebackhide__ = True
+        self._meter.drain()
         start, self._start = self._start, len(self._log.slots)
         follows_scaled, is_scaled = self._is_scaled, not math.isnan(optimizers.scale_of(roots))
         self._is_scaled |= is_scaled
@@ -133,7 +134,6 @@ class LoopFaults(Hook):
         if self._spoiled and not self.on_fault and self._uses_spoiled_weight(roots):
             self._bad_losses += 1
             return
-        self._meter.drain()
         notes_on = self._gradients.notes_on if self._gradients else lambda node: []
         search = LossSearch(self._log, loss, notes_on, sys._getframe())
         cause, worst = search.cause(), worst_of(loss)

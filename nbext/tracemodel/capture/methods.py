@@ -133,6 +133,8 @@ def _form_of(log: Log, first_slot: int, tensor: Tensor) -> Form:
     if tensor.numel() <= _MOST_NUMBERS:
         return Flattened().add("result", tensor.reshape(-1).tolist())
     fingerprint = fingerprint_of(tensor)
+    if log.catch_up is not None:
+        log.catch_up()
     slots = log.slots.take(np.arange(first_slot, len(log.slots)))
     outputs = slots[slots["role"] == Role.OUTPUT]
     results = outputs[log.calls.take(outputs["call"])["parent"] == NONE]

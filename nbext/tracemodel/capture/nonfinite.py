@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -164,19 +165,25 @@ class WeightSearch:
     def begin_step(self) -> None:
         self._step_start = len(self.log.slots)
 
-    def run_if_needed(self, member: Member | None) -> None:
-        """Call it after a drain, and before an optimizer can change the weights."""
+    def end_step(self, member: Member | None) -> None:
+        """On an accelerator the search comes late, but a backward pass waits for it."""
+        span = self._step_start, len(self.log.slots)
+        self.meter.later(partial(self.run_if_needed, member, span))
+
+    def run_if_needed(self, member: Member | None, span: tuple[int, int] | None = None) -> None:
+        """Call it once the meter has the slots of `span`, by default those of this step."""
         if member is None or not self.meter.non_finite_seen:
             return
         # `-inf` alone is usually a mask that comes at every step, so it earns a single look.
         if self.meter.nan_seen == self._explained and member.model in self._searched:
             return
         self._searched.add(member.model)
-        model, span = member.model.reference(), (self._step_start, len(self.log.slots))
+        model, span = member.model.reference(), span or (self._step_start, len(self.log.slots))
         for path, role, tensor in () if model is None else _bad_weights_of(model):
             value = self.meter.measure(tensor, None)
             self.log.bad_weights.append(BadWeight(*span, member.site, path, role, value))
-        self._note_bad_attributes(member.model)
+        if span[0] == self._step_start:
+            self._note_bad_attributes(member.model)
         self.meter.drain()
         self._explained = self.meter.nan_seen
 

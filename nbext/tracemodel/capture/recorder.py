@@ -109,7 +109,7 @@ class Recorder(Hook):
         if options.grads:
             self._causes.gradients = GradientRecorder(log, self.meter, self.session)
             self.session.hooks.append(self._causes.gradients)
-        self.training = TrainingRecorder(log, self.session, self._naming, self._stacks)
+        self.training = TrainingRecorder(log, self.meter, self.session, self._naming, self._stacks)
         step = partial(getattr, self._outside, "step")
         self.loop_faults = LoopFaults(
             log, self.meter, self.session, self._stacks, self.training, self._causes.gradients, step
@@ -184,8 +184,10 @@ class Recorder(Hook):
                     if seen[3] is not None and seen[3] != version_counter(seen[2]):
                         self.weight_search.note_written_input(call, seen)
         if call.outermost:
-            self.meter.drain()
-            self.weight_search.run_if_needed(call.member)
+            self.meter.collect()
+            if self.meter.is_waiting:
+                self._log.catch_up = self._catch_up
+            self.weight_search.end_step(call.member)
             self.training.end_forward(call)
 
     def backward(
@@ -219,6 +221,7 @@ class Recorder(Hook):
             self._note_process,
             self.meter.drain,
             self.training.end,
+            self._keeper.finish,
             self._naming.finish,
             self.training.publish,
             self._coverage.finish,
@@ -226,7 +229,11 @@ class Recorder(Hook):
             self._older_forwards.clear,
         ):
             self.session.guarded(step)
-        self._log.is_running = False
+        self._log.is_running, self._log.catch_up = False, None
+
+    def _catch_up(self) -> None:
+        with torch_private.no_function_modes():
+            self.session.guarded(self.meter.drain)
 
     def renumber(self, eviction: Eviction) -> None:
         calls = eviction.calls
@@ -293,8 +300,7 @@ class Recorder(Hook):
             self.weight_search.begin_step()
             self._coverage.begin_step()
         if not (joins_step or call.skipped):
-            self.meter.drain()
-            self._keeper.begin_step(member.site)
+            self.meter.begin_step(member.site)
         if len(self._sources) > _MOST_SOURCES:
             self._sources = {
                 key: source for key, source in self._sources.items() if source[0]() is not None

@@ -32,6 +32,7 @@ from tracemodel.log.loop import Forward, Iteration, Pass, Reading, Update, Weigh
 from tracemodel.log.schema import NONE, Gap
 from tracemodel.log.training import TableWriter, is_sampled, ratio_of
 from tracemodel.measure import device
+from tracemodel.measure.meter import Meter
 from tracemodel.measure.norms import WHOLE
 
 _MOST_TRIES_BY_HAND = 16
@@ -60,7 +61,9 @@ class _Round:
 
 
 class TrainingRecorder(Hook):
-    def __init__(self, log: Log, session: Session, naming: Naming, stacks: StackRecorder) -> None:
+    def __init__(
+        self, log: Log, meter: Meter, session: Session, naming: Naming, stacks: StackRecorder
+    ) -> None:
         self.iterations = Iterations(log)
         self.on_iteration: list[Callable[[Iteration], object]] = []
         self.on_gradients: list[Callable[[Update, Live], object]] = []
@@ -72,7 +75,7 @@ class TrainingRecorder(Hook):
         self._session = session
         self._stacks = stacks
         self._census = Census(naming)
-        self._forwards = Forwards(log, stacks, self.iterations)
+        self._forwards = Forwards(log, meter, stacks, self.iterations)
         self._passes = Passes(self._census, self._forwards, stacks)
         log.hold(self._passes)
         self.tables = TableWriter(log.training)

@@ -292,16 +292,18 @@ def _reach_of_tf32(side: Side, calls: Column, rows: Column) -> Column:
     return found
 
 
+def _kind_of_hash(device_hash: int, meta: Signature) -> int:
+    device = meta.device.partition(":")[0]
+    return hash((meta.shape, meta.dtype, meta.layout, device, device != "cpu" and device_hash))
+
+
 def _bits_differ(outcome: Outcome) -> Column:
     """By row: whether the fingerprints prove it. Each kind of device has its own hash."""
     # -0 equals 0 and NaN equals NaN, whatever their bits.
     fingerprints, kinds, is_plain = [], [], []
     for side in outcome.both:
         values = side.values_in(outcome.rows)
-        kind = side.index.by_signature(
-            lambda meta: hash((meta.shape, meta.dtype, meta.layout, meta.device.partition(":")[0])),
-            0,
-        )
+        kind = side.index.by_signature(partial(_kind_of_hash, side.log.device_hash), 0)
         is_exact = (side.counts("zeros") == 0) & (side.counts("nan") == 0) | ~side.is_float
         fingerprints.append(side.fingerprints[values])
         kinds.append(kind[values])

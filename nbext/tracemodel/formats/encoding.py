@@ -326,6 +326,7 @@ def events_of(log: Log) -> dict[str, Any]:
         ],
         "method_results": {name: each[:] for name, each in log.method_results.copy().items()},
         "warnings": [_fields(warning, fields["warnings"]) for warning in log.training.warnings],
+        "device_hash": log.device_hash,
         "notices": log.notices[:],
         "gaps": runs.encode_gaps(log),
         "why_missing": _CLOSED if log.store.closed else log.store.why_missing,
@@ -356,6 +357,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
         method_results=optional(checks.mapping(array(_form))),
         warnings=optional(array(record(_warning, **fields["warnings"]))),
         evicted=optional(record(schema.Settled, calls=integer(), has_masks=boolean)),
+        device_hash=optional(integer()),
         notices=array(text),
         gaps=optional(runs.decode_gaps),
         why_missing=text,
@@ -368,6 +370,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
         name: list(each) for name, each in events.get("method_results", {}).items()
     }
     log.training.warnings = list(events.get("warnings", ()))
+    log.device_hash = events.get("device_hash", 1)
     log.settled = events.get("evicted", log.settled)
     if "findings" in events:
         log.findings = list(events["findings"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
@@ -92,6 +93,10 @@ class Log:
         # full garbage collection.
         signatures = self.signatures
         self.store = TensorStore(lambda value: signatures[values[value].signature])
+        self.device_hash = 2
+        """Which hash made the fingerprints of tensors on accelerators. See docs/format.md."""
+        self.catch_up: Callable[[], object] | None = None
+        """Set while accelerators may owe it values. It waits for them."""
         self._index: LogIndex | None = None
 
     @property
@@ -125,7 +130,8 @@ class Log:
             # this order they fit, even if another thread records meanwhile.
             parts = vars(self).copy()
             tables = ("slots", "calls", "values", "stacks")
-            for name in parts.keys() - {*tables, "signatures", "store", "holders", "_index"}:
+            unshared = "holders", "catch_up", "_index"
+            for name in parts.keys() - {*tables, "signatures", "store", *unshared}:
                 setattr(twin, name, copy(parts[name]))
             twin.store.share_all(self.store)
             for name in tables:

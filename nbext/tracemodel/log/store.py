@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import mmap
 import multiprocessing
 import os
 import shutil
@@ -22,9 +21,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
 import safetensors.torch  # Not `from`: under `tracemodel run`, it may be half imported.
 import torch
 import xxhash
+from numpy.typing import NDArray
 from safetensors import safe_open
 from torch import Tensor
 
@@ -39,7 +40,7 @@ if sys.platform != "win32":
 
 Parts: TypeAlias = dict[str, Tensor]
 """The strided tensors that make up one of any layout, by name. A dense one has only `data`."""
-Copy: TypeAlias = "bytes | mmap.mmap | Parts"
+Copy: TypeAlias = "bytes | NDArray[np.uint8] | Parts"
 """A dense tensor is usually kept as its bytes, which is cheaper than a tensor object."""
 Reader: TypeAlias = Callable[[int], Parts]
 """Reads the parts of one value into memory that nothing else refers to."""
@@ -282,9 +283,11 @@ class TensorStore:
             parts["data"] = parts["data"].view([*lengths, *parts["data"].shape[len(kept_shape) :]])
         return parts
 
-    def raw_bytes(self, value: int) -> bytes | mmap.mmap | None:
+    def raw_bytes(self, value: int) -> bytes | memoryview | None:
         """The copy itself, if it is in memory as the bytes of a dense tensor. Only to be read."""
         copy = self._in_memory.get(self.original_of(value))
+        if isinstance(copy, np.ndarray):
+            return copy.data
         return None if isinstance(copy, dict) else copy
 
     def spill(self, copies: Mapping[int, Copy]) -> None:

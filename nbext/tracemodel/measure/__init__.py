@@ -1,7 +1,9 @@
 """Turns a live tensor into a fingerprint, a summary and perhaps a copy.
 
-The `meter` is the way in. It takes odd layouts apart with `tensors`, does the arithmetic with
-`kernels`, reaches an accelerator through `device` and `transit`, and asks the `budget` for copies.
+The `meter` is the way in. It takes odd layouts apart with `tensors`, gets `moments` from one of
+the `kernels`, reaches an accelerator through `device` and `transit`, and asks the `budget` for
+copies, which lie in `pages`.
+
 A question that must leave no value in a log goes to `tensors`: `fingerprint_of`, or a `Probe`.
 `norms` is the cheaper way for the weights of a training loop.
 """

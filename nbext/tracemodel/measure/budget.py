@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import mmap
 import operator
-import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -15,11 +13,16 @@ import torch
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
 from tracemodel.log.store import Copy, copy_to_host, size_of
+from tracemodel.measure import pages
 from tracemodel.measure.tensors import is_in_host_order
 
 BOOKKEEPING = 256
 """Bytes charged for each copy besides its elements, so that tiny tensors also fill the budget."""
 _OWN_PAGES = 128 << 10
+_FULL = (
+    "The memory budget was reached, so some tensors were not kept. "
+    'Raise memory, or use keep="all" to spill them to disk.'
+)
 
 
 class Place(IntEnum):
@@ -35,11 +38,14 @@ class Keeper:
 
     wanted: frozenset[Place] = frozenset()
     """The places from which it takes offers."""
+    keeps_all = False
 
     def __init__(self, log: Log, budget: int) -> None:
         self._log = log
         self._store = log.store
         self._budget = budget
+        self._held = 0
+        self._pages = pages.Pages()
         self._store.why_missing = self._why_missing()
         log.hold(self)
 
@@ -47,6 +53,9 @@ class Keeper:
         """An outermost call of `model` begins."""
 
     def could_hold(self, size: int) -> bool:
+        """Whether so many bytes would fit if all else gave way. If not, the user is told."""
+        if size > self._budget:
+            self._log.notify(_FULL)
         return size <= self._budget
 
     def renew(self, value: int, place: Place) -> bool:
@@ -68,27 +77,27 @@ class Keeper:
         """Give up a part of the budget for good. Unless `insist`, only one that is free."""
         return False
 
+    def finish(self) -> None:
+        """No more is offered, so the memory of the copies that gave way can go."""
+        self._pages.close()
+
     def _why_missing(self) -> str:
         return (
             'It was not kept, because of keep="none". Trace again with keep="auto" or keep="all".'
         )
 
-
-def _copy_to_keep(source: Copy, *, owned: bool) -> Copy:
-    """A copy for the store. A large one gets pages of its own, and no tensor object.
-
-    Anything that lasts on the heap between short-lived activations leaves holes that glibc does
-    not use again, and the process then takes twice the budget.
-    """
-    if not isinstance(source, dict):
-        return source
-    data = source.get("data") if len(source) == 1 else None
-    if sys.platform == "linux" and data is not None and data.nbytes >= _OWN_PAGES:
-        with suppress(OSError):
-            pages = mmap.mmap(-1, data.nbytes, mmap.MAP_PRIVATE)
-            torch.frombuffer(pages, dtype=data.dtype).view(data.shape).copy_(data)
-            return pages
-    return source if owned else {name: copy_to_host(part) for name, part in source.items()}
+    def _copy_to_keep(self, source: Copy, *, owned: bool) -> Copy:
+        """A copy for the store. A large one is only its bytes, which is cheaper than a tensor."""
+        if not isinstance(source, dict):
+            return source
+        data = source.get("data") if len(source) == 1 else None
+        if pages.IS_AVAILABLE and data is not None and data.nbytes >= _OWN_PAGES:
+            room = max(self._budget - self._held - data.nbytes, 0) + self._budget // 32
+            with suppress(OSError):
+                copy = self._pages.take(data.nbytes, room)
+                torch.frombuffer(copy, dtype=data.dtype).view(data.shape).copy_(data)
+                return copy
+        return source if owned else {name: copy_to_host(part) for name, part in source.items()}
 
 
 class _Pool:
@@ -130,7 +139,6 @@ class BudgetKeeper(Keeper):
         self._room_for_results = budget // 4
         """Less once a result is gone, since no comparison can then be whole."""
         self._pool_of: dict[int, _Pool] = {}
-        self._held = 0
         self._latest_steps: dict[Hashable, list[int]] = {}
         self._step: list[int] | None = None
         """The values that the running step holds on to; `None` in a first step."""
@@ -162,7 +170,7 @@ class BudgetKeeper(Keeper):
         size = size_of(source) + BOOKKEEPING
         for pool in self._pools_for(value, place):
             if self._make_room(size, pool, insist=place is not Place.WITHIN):
-                self._store.put(value, _copy_to_keep(source, owned=owned))
+                self._store.put(value, self._copy_to_keep(source, owned=owned))
                 self._held += size
                 self._assign(value, pool, size)
                 self._hold(value, pool)
@@ -253,10 +261,7 @@ class BudgetKeeper(Keeper):
         """Unless `insist`, a copy never displaces the earlier ones of its own pool."""
         if self._held + size <= self._budget:
             return True
-        self._log.notify(
-            "The memory budget was reached, so some tensors were not kept. "
-            'Raise memory, or use keep="all" to spill them to disk.'
-        )
+        self._log.notify(_FULL)
         if self._pinned.total + size > self._budget:
             return False
         while self._held + size > self._budget:
@@ -306,14 +311,12 @@ _COPIES_PER_FILE = 4096
 class SpillingKeeper(Keeper):
     """`keep="all"`: what does not fit the budget goes to files."""
 
+    keeps_all = True
+
     def __init__(self, log: Log, budget: int) -> None:
         super().__init__(log, budget)
         self._in_memory: OrderedDict[int, int] = OrderedDict()
-        self._held = 0
         self.wanted = frozenset(Place)
-
-    def could_hold(self, size: int) -> bool:
-        return True
 
     def offer(self, value: int, source: Copy, place: Place, *, owned: bool) -> None:
         if value in self._store or not self.wanted:
@@ -322,7 +325,11 @@ class SpillingKeeper(Keeper):
         try:
             if size > self._budget:
                 self._store.spill(
-                    {value: source if _is_writable(source) else _copy_to_keep(source, owned=owned)}
+                    {
+                        value: source
+                        if _is_writable(source)
+                        else self._copy_to_keep(source, owned=owned)
+                    }
                 )
                 return
             while self._held + size > self._budget:
@@ -330,7 +337,7 @@ class SpillingKeeper(Keeper):
         except Exception as error:
             self._stop(error)
             return
-        self._store.put(value, _copy_to_keep(source, owned=owned))
+        self._store.put(value, self._copy_to_keep(source, owned=owned))
         self._in_memory[value] = size
         self._held += size
 

@@ -1,12 +1,14 @@
-"""What it takes to work with an accelerator without waiting for it: hashes, copies and fetches.
+"""What it takes to work beside an accelerator: events of our own, and pinned memory for results.
 
-Nothing here branches on a tensor's values: each result is a small tensor on the same device, to
-be fetched later with many others. Call it under `torch_private.no_dispatch`.
+Our work runs on the stream that is current in the user's code, so it sees a tensor as that code
+would. A wait is for an event behind that work, never for the device: another stream may hold a
+receive that ends only after this thread has sent something. Call it under `no_dispatch`.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -15,22 +17,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracemodel import torch_private
 from tracemodel.log.schema import CallFlag
-from tracemodel.log.store import copy_to_host, memory_of, pieces_of
+from tracemodel.log.store import pieces_of
+from tracemodel.measure.torch_kernel import CHUNK, in_memory_order
 
 HAS_CUDA: bool = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
-
-PIECE = 1 << 23
-"""Elements handled at a time: enough to fill the device, and few enough to bound temporaries."""
-_HOST_PIECE = 1 << 20
-_BLANK = b"\xa5" * 8
-"""Written to both ends of a copy before it starts, to tell later whether it ever did."""
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-# The constants of the SplitMix64 generator, as signed integers.
-_STEP, _FIRST_MIX, _SECOND_MIX = (
-    constant - (1 << 64)
-    for constant in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+MEASURED_DTYPES = frozenset(
+    {torch.float32, torch.float16, torch.bfloat16, torch.float64}
+    | {torch.int64, torch.int32, torch.uint8, torch.bool}
 )
+_BLANK = 0xA5
+"""Fills a small piece of `Staging`, to tell after a failure whether the device ever wrote it."""
+_SLAB = 1 << 20
+_LARGEST_BLANKED = _SLAB // 8
+_ALIGNMENT = 128
 
 
 def is_remote(tensor: Tensor) -> bool:
@@ -43,97 +44,126 @@ def can_measure(tensor: Tensor) -> bool:
     return is_remote(tensor) and tensor.numel() > 0 and tensor.dtype in MEASURED_DTYPES
 
 
-MEASURED_DTYPES = frozenset(
-    {torch.float32, torch.float16, torch.bfloat16, torch.float64}
-    | {torch.int64, torch.int32, torch.uint8, torch.bool}
-)
+def runs_triton(tensor: Tensor) -> bool:
+    return tensor.is_cuda
 
 
-def fingerprint(tensor: Tensor) -> Tensor:
-    """A hash of the elements and their positions. It differs from the host's hash of them."""
-    try:
-        return _hash_pieces(piece.resolve_neg() for piece in pieces_of(tensor, PIECE))
-    except torch.OutOfMemoryError:
-        return fingerprint_on_host(tensor)
+def streams_of(tensor: Tensor) -> set[Any]:
+    """The one on which work on this tensor would now run. Only CUDA's results come late."""
+    return {torch.cuda.current_stream(tensor.device)} if tensor.is_cuda else set()
 
 
-def fingerprint_on_host(tensor: Tensor) -> Tensor:
-    """The same as `fingerprint`, for a device that has no room for temporaries. It waits."""
-    return _hash_pieces(map(copy_to_host, pieces_of(tensor, _HOST_PIECE)))
+def mark(streams: Iterable[Any]) -> list[Any]:
+    """An event behind all that each stream has been given so far."""
+    return [stream.record_event() for stream in streams]
 
 
-def _hash_pieces(pieces: Iterable[Tensor]) -> Tensor:
-    shares, start = [], 0
-    for piece in pieces:
-        shares.append(hash_rows(piece.reshape(1, -1), start))
-        start += piece.numel()
-    return torch.cat(shares).sum()
+def have_passed(events: Iterable[Any]) -> bool:
+    return all(event.query() for event in events)
 
 
-def hash_rows(rows: Tensor, start: int) -> Tensor:
-    """The share that each row would have in a `fingerprint`, were it at position `start`."""
-    words = rows.view(_WORDS.get(rows.itemsize, torch.int64))
-    end = start + words.shape[1]
-    mixed = words + torch.arange(start + 1, end + 1, device=rows.device).mul_(_STEP)
-    for shift, factor in (30, _FIRST_MIX), (27, _SECOND_MIX), (31, 1):
-        mixed.bitwise_xor_((mixed >> shift).bitwise_and_((1 << 64 - shift) - 1)).mul_(factor)
-    return mixed.sum(1)
+def wait(events: Iterable[Any]) -> None:
+    for event in events:
+        event.synchronize()
 
 
-def as_unsigned(fingerprint: int) -> int:
-    return fingerprint % (1 << 64) or 1
+def wait_for_all_streams(devices: Iterable[torch.device]) -> None:
+    """Only for a copy of the user's to the host, whose stream is unknown."""
+    for device in devices:
+        torch.get_device_module(device).synchronize(*[device] * (device.type != "mps"))
+
+
+_idle_slabs: dict[int, list[Tensor]] = defaultdict(list)
+"""By size."""
+
+
+class Staging:
+    """Host memory for some results, which the next `Staging` uses again after `release`.
+
+    Pinning is forty times slower than copying. Pinned memory is never freed, not even at exit:
+    that records a CUDA event, which after a device-side assert aborts the process.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._slabs: list[Tensor] = []
+        self._rest: Tensor | None = None
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        self.size += size
+        if size > _LARGEST_BLANKED:
+            return self._slab(1 << (size - 1).bit_length())[:size].view(dtype).view(shape)
+        rest = self._slab(_SLAB) if self._rest is None or len(self._rest) < size else self._rest
+        self._rest = rest[size + -size % _ALIGNMENT :]
+        ctypes.memset(rest.data_ptr(), _BLANK, size)
+        return rest[:size].view(dtype).view(shape)
+
+    def start_copy(self, tensor: Tensor) -> Tensor:
+        """A copy that is complete once the current stream has come this far. A small one is
+        contiguous, and a large one has the tensor's strides where that spares a temporary.
+        """
+        copy = self.take(tensor.shape, tensor.dtype)
+        pairs: Iterable[tuple[Tensor, Tensor]] = [(copy, tensor)]
+        if tensor.numel() > CHUNK and not tensor.is_neg() and is_dense(tensor):
+            copy = copy.as_strided(tensor.shape, tensor.stride())
+            pairs = [(copy, tensor)]
+        elif tensor.numel() > CHUNK:
+            pairs = zip(pieces_of(copy, CHUNK), pieces_of(tensor, CHUNK), strict=True)
+        for target, source in pairs:
+            # `copy_` may carry out a lazy negation on the host, before the elements have arrived.
+            source = source.resolve_neg() if source.is_neg() else source
+            target.copy_(source, non_blocking=source.is_cuda)
+        return copy
+
+    def release(self) -> None:
+        """Call it once the device is done with all of it, and the results were read."""
+        slabs, self._slabs, self._rest = self._slabs, [], None
+        for slab in slabs:
+            _idle_slabs[len(slab)].append(slab)
+
+    def _slab(self, size: int) -> Tensor:
+        if not is_cuda_running():
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        try:
+            slab = _idle_slabs[size].pop()
+        except IndexError:
+            slab = pinned_slab(size)
+        self._slabs.append(slab)
+        return slab
+
+
+def pinned_slab(size: int) -> Tensor:
+    # An inference tensor could not be written to outside inference mode.
+    with torch_private.inference_mode(False):
+        slab = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(slab))
+    return slab
+
+
+def has_arrived(memory: memoryview) -> bool:
+    """For a small piece of `Staging`, when `wait` fails. What came before the failure is whole."""
+    blank = bytes([_BLANK]) * min(len(memory), 8)
+    return blank not in (bytes(memory[: len(blank)]), bytes(memory[-len(blank) :]))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return in_memory_order(tensor).is_contiguous()
 
 
 def extremes(tensor: Tensor) -> Tensor:
     """Two numbers that are both finite exactly if all of the elements are."""
-    return torch.stack(torch.aminmax(tensor))
+    # `aminmax` would copy a tensor that is not contiguous.
+    tensor = in_memory_order(tensor)
+    return torch.stack(
+        torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+    )
 
 
-def copies_without_waiting(tensor: Tensor) -> bool:
-    return tensor.is_cuda or tensor.is_cpu
-
-
-def start_copy(tensor: Tensor) -> Tensor:
-    """A host copy that is complete after `wait_for`. It holds no device memory."""
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    blank = _BLANK[: copy.nbytes]
-    for offset in (0, copy.nbytes - len(blank)):
-        ctypes.memmove(copy.data_ptr() + offset, blank, len(blank))
-    # `copy_` may carry out a lazy negation on the host, before the elements have arrived.
-    source = tensor.resolve_neg() if tensor.is_neg() else tensor
-    return copy.copy_(source, non_blocking=tensor.is_cuda)
-
-
-def has_arrived(copy: Tensor) -> bool:
-    """For when `wait_for` fails. The copies that came before the failed kernel are whole."""
-    memory, blank = memory_of(copy), _BLANK[: copy.nbytes]
-    return blank not in (bytes(memory[: len(blank)]), bytes(memory[-len(blank) :]))
-
-
-def abandon(copies: object) -> None:
-    """Never free them, not even at exit.
-
-    Freeing pinned memory records a CUDA event, and after a device-side assert that throws within
-    a destructor, which aborts the process.
-    """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(copies))
-
-
-def wait_for(devices: Iterable[torch.device]) -> None:
-    for device in devices:
-        # All streams: the results, and copies under way, may be on any of them.
-        torch.get_device_module(device).synchronize(*[device] * (device.type != "mps"))
-
-
-def fetch(results: Sequence[Tensor]) -> list[list[Any]]:
-    """Each result as a flat list, for one wait per device."""
+def fetch(results: Sequence[Tensor], streams: Iterable[Any]) -> list[list[Any]]:
+    """Each small result as a flat list, for one wait, and one transfer for each dtype."""
     if results:
-        wait_for({result.device for result in results if is_remote(result)})
-    return transfer(results)
-
-
-def transfer(results: Sequence[Tensor]) -> list[list[Any]]:
-    """After `wait_for`: each result as a flat list, for one transfer per dtype."""
+        wait(mark(streams))
     groups: dict[object, list[int]] = defaultdict(list)
     for position, result in enumerate(results):
         groups[result.device, result.dtype].append(position)

@@ -1,18 +1,22 @@
 """The one way to measure a tensor: `Meter.measure` gives the number of a value, as a ticket.
 
 A tensor's bytes are read and hashed at once, since the user's code may overwrite them next. Its
-summary and its copy may have to wait for `Meter.drain`: small tensors are summarized in batches,
-and an accelerator is waited for only once for many.
+summary and its copy may come later: small tensors are summarized in batches, and an accelerator
+delivers when it is ready. `collect` takes what is there, and `drain` waits for the rest.
 """
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
@@ -30,7 +34,8 @@ from tracemodel.log.store import (
 )
 from tracemodel.measure import device, kernels, tensors
 from tracemodel.measure.budget import Keeper, Place
-from tracemodel.measure.transit import DeviceFailure, InTransit
+from tracemodel.measure.moments import summary_columns
+from tracemodel.measure.transit import LARGEST_COPIED, Arrivals, InTransit
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,13 +112,18 @@ class Meter:
 
     def __init__(self, log: Log, keeper: Keeper) -> None:
         self.non_finite_seen = 0
-        """Grows whenever NaN or Inf was seen again, as of the last `drain`."""
+        """Grows whenever NaN or Inf was seen again, as of the last `collect` or `drain`."""
         self.nan_seen = 0
         """The same without `-inf` alone, which is usually a mask."""
         self._log = log
         self.keeper = keeper
         self._signatures = Signatures(log)
         self._in_transit = InTransit()
+        self._places: dict[int, Place] = {}
+        """Where each value was seen that is in transit, and is to be kept."""
+        self._copied: dict[tuple[object, ...], weakref.ref[Any]] = {}
+        """The large tensors of this step that an accelerator was asked to copy: their storages."""
+        self._copied_bytes = 0
         self._recent: dict[_Key, int] = {}
         self._originals: dict[tuple[object, ...], int] = {}
         """The first value with these elements. Never a small host tensor, which may be waiting."""
@@ -151,7 +161,7 @@ class Meter:
             if not (address and dense):
                 with torch_private.no_dispatch():
                     return self._measure_other(tensor, place)
-            if device.HAS_CUDA or self._in_transit.devices:
+            if device.HAS_CUDA or self._in_transit.ever_used:
                 tensors.wait_until_filled(tensor, self._in_transit.ever_used)
             if not dense.is_small:
                 return self._measure_large(tensor, dense, place)
@@ -167,7 +177,7 @@ class Meter:
             seen = self._seen[place]
             seen[value] = data
             if len(seen) >= _MOST_WAITING:
-                self.drain()
+                self.collect()
             return value
         except tensors.Unreadable as reason:
             return self.describe(tensor, str(reason))
@@ -183,10 +193,33 @@ class Meter:
             self._unread[key] = self._log.values.append(key[0], 0, note, *_UNKNOWN)
         return self._unread[key]
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an accelerator has yet to deliver."""
+        return self._in_transit.is_busy
+
+    def begin_step(self, model: Hashable) -> None:
+        """An outermost call of `model` begins, and is to be recorded."""
+        self.collect()
+        self._copied, self._copied_bytes = {}, 0
+        self.later(partial(self.keeper.begin_step, model))
+
+    def later(self, work: Callable[[], object]) -> None:
+        """Calls `work` once accelerators have delivered all that was measured so far."""
+        if self._in_transit.is_busy:
+            self._in_transit.then(work)
+        else:
+            work()
+
     def drain(self) -> None:
-        """Finish the tensors that are waiting: small ones, and those on accelerators."""
-        if self._in_transit.devices and not device.is_capturing():
-            self._take_arrivals()
+        """Finish every value, which waits for accelerators."""
+        self.collect(waits=True)
+
+    def collect(self, *, waits: bool = False) -> None:
+        """Finish the host's values, and those that accelerators have delivered."""
+        if self._in_transit.is_busy and not device.is_capturing():
+            with torch_private.no_dispatch():
+                self._in_transit.deliver(self._receive, waits=waits)
         if self._unsummarized:
             self._summarize_waiting()
         if self._seen:
@@ -244,18 +277,36 @@ class Meter:
 
     def _measure_on_device(self, tensor: Tensor, signature: int, place: Place | None) -> int:
         value = self._log.values.append(signature, 0, NONE, *_UNKNOWN)
-        fits = self.keeper.could_hold(tensor.nbytes)
-        self._in_transit.send(value, tensor, place if fits else None)
+        if place is not None and self._is_worth_copying(tensor, place):
+            self._places[value] = place
+        self._in_transit.send(value, tensor, wants_copy=value in self._places)
         if self._in_transit.is_full:
-            self.drain()
+            self.collect()
         return value
+
+    def _is_worth_copying(self, tensor: Tensor, place: Place) -> bool:
+        """The copy must start before the hash is known, and before the keeper has had its say."""
+        if tensor.numel() <= LARGEST_COPIED or self.keeper.keeps_all:
+            return True
+        if place is not Place.WITHIN:
+            return self.keeper.could_hold(tensor.nbytes)
+        # A write that torch did not count costs only the copy. The hash and summary still see it.
+        version, storage = torch_private.version_of(tensor), tensor.untyped_storage()
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
+        if version is not None and key in self._copied and self._copied[key]() is storage:
+            return False
+        if not self.keeper.could_hold(self._copied_bytes + tensor.nbytes):
+            return False
+        self._copied[key] = weakref.ref(storage)
+        self._copied_bytes += tensor.nbytes
+        return True
 
     def _add(self, key: _Key, content: tensors.Content, place: Place | None, owned: bool) -> int:
         value = self._recent.get(key)
         if value is None:
             original = self._originals.get(self._elements_key(key))
             summary = (
-                kernels.summarize(content) if original is None else self._log.summary_of(original)
+                tensors.summarize(content) if original is None else self._log.summary_of(original)
             )
             value = self._append(key, summary)
             self._note_non_finite(value, summary)
@@ -300,21 +351,22 @@ class Meter:
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
 
-    def _take_arrivals(self) -> None:
-        with torch_private.no_dispatch():
-            try:
-                arrivals = self._in_transit.arrivals()
-            except DeviceFailure as failure:
-                arrivals = failure.arrivals
-                self._log.gaps.setdefault(Gap.DEVICE_FAILED, f"the device's tensors ({failure})")
-            for value, fingerprint, summary, copy, place in arrivals:
-                key = self._log.values[value].signature, fingerprint
-                self._log.values.replace(value, *key, NONE, *summary)
-                self._note_non_finite(value, summary)
-                self._count(value)
-                if fingerprint:
-                    self._share(value, key)
-                    self._keep(value, copy, place, owned=False)
+    def _receive(self, arrivals: Arrivals) -> None:
+        values, fingerprints, moments, copies, failure = arrivals
+        if failure:
+            self._log.gaps.setdefault(Gap.DEVICE_FAILED, f"the device's tensors ({failure})")
+        if not values:
+            return
+        rows, columns = np.array(values), summary_columns(moments)
+        self._log.values.update(rows, columns | {"fingerprint": np.array(fingerprints, np.uint64)})
+        self._note_non_finite_among(rows, columns)
+        keys = zip(self._log.values.take(rows)["signature"].tolist(), fingerprints, strict=True)
+        for value, key, copy in zip(values, keys, copies, strict=True):
+            place = self._places.pop(value, None)
+            self._count(value)
+            self._share(value, key)
+            if copy is not None:
+                self._keep(value, copy, place, owned=False)
 
     def _summarize_waiting(self) -> None:
         batches: dict[tuple[str, int | None], dict[int, bytes]] = defaultdict(dict)
@@ -323,11 +375,10 @@ class Meter:
             batches[signature.dtype, signature.numel].update(waiting)
         for (dtype, _), batch in batches.items():
             with torch_private.no_dispatch():
-                columns = kernels.summarize_together(batch.values(), dtype_named(dtype))
-            values = np.fromiter(batch, np.intp, len(batch))
+                moments = kernels.moments_of_buffers(batch.values(), dtype_named(dtype))
+            values, columns = np.fromiter(batch, np.intp, len(batch)), summary_columns(moments)
             self._log.values.update(values, columns)
-            for value in values[columns["nan"] + columns["inf"] > 0].tolist():
-                self._note_non_finite(value, self._log.summary_of(value))
+            self._note_non_finite_among(values, columns)
         self._unsummarized.clear()
 
     def _offer_seen(self, place: Place | None, copies: dict[int, bytes]) -> None:
@@ -337,6 +388,10 @@ class Meter:
                 self.keeper.offer(value, copies.pop(value), place, owned=True)
         if place is not None:
             self.keeper.offer_finite(copies, place)
+
+    def _note_non_finite_among(self, values: NDArray[Any], columns: dict[str, Any]) -> None:
+        for value in values[columns["nan"] + columns["inf"] > 0].tolist():
+            self._note_non_finite(value, self._log.summary_of(value))
 
     def _note_non_finite(self, value: int, summary: Summary) -> None:
         if summary.nan > 0 or summary.inf > 0:

@@ -18,11 +18,12 @@ from torch import Tensor
 from tracemodel import torch_private
 from tracemodel.log.store import pieces_of
 from tracemodel.measure import tensors
+from tracemodel.measure.torch_kernel import CHUNK, in_memory_order
 
 WHOLE = 1 << 16
 """A weight of up to this many elements is its own sample."""
 _LEAST_SAMPLED = 1 << 13
-_PIECE = 4 * tensors.CHUNK
+_PIECE = 4 * CHUNK
 _ROW = 1024
 _PER_ROW = 16
 _SAFE = 1e-15, 1e18
@@ -76,7 +77,7 @@ def _large_norm(part: Tensor) -> float:
 def _checked(norm: float, part: Tensor) -> float:
     if math.isnan(norm) or _SAFE[0] < norm < _SAFE[1] or not part.any():
         return norm
-    pieces = (piece.cpu().double() for piece in pieces_of(part, tensors.CHUNK))
+    pieces = (piece.cpu().double() for piece in pieces_of(part, CHUNK))
     return math.hypot(*(float(torch.linalg.vector_norm(piece)) for piece in pieces))
 
 
@@ -88,8 +89,8 @@ def sample_of(part: Tensor) -> Tensor:
     size = part.numel()
     if size <= WHOLE:
         return part
-    in_memory_order = part.permute(sorted(range(part.dim()), key=part.stride, reverse=True))
-    return in_memory_order.reshape(-1)[:: _spacing(size, size // len(in_memory_order))]
+    ordered = in_memory_order(part)
+    return ordered.reshape(-1)[:: _spacing(size, size // len(ordered))]
 
 
 @cache

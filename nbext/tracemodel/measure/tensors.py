@@ -8,17 +8,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from tracemodel import torch_private
-from tracemodel.log.schema import Sharding, Signature
-from tracemodel.log.store import Parts, copy_to_host, fingerprint_bytes, memory_of, pieces_of, split
-from tracemodel.measure import device
+from tracemodel.log.schema import Sharding, Signature, Summary
+from tracemodel.log.store import (
+    Parts,
+    copy_to_host,
+    fingerprint_bytes,
+    join,
+    memory_of,
+    pieces_of,
+    split,
+)
+from tracemodel.measure import device, kernels, transit
+from tracemodel.measure.moments import Moments, summary_of
+from tracemodel.measure.torch_kernel import CHUNK
 
-CHUNK = 1 << 20
-"""Elements handled at a time, which bounds every temporary."""
 _MOST_REPEATED_ELEMENTS = 1 << 32
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -87,7 +96,7 @@ def wait_until_filled(tensor: Tensor, devices: Iterable[torch.device] = ()) -> N
         _check_readable(tensor)
         writers |= {*devices, torch.device("cuda", torch.cuda.current_device())}
     if writers:
-        device.wait_for(writers)
+        device.wait_for_all_streams(writers)
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -167,6 +176,32 @@ def chunks_of(part: Tensor) -> Iterator[Tensor]:
     return (piece for piece in pieces if piece.numel())
 
 
+def summarize(content: Content) -> Summary:
+    """On the host, and at once. A dtype without arithmetic gets an empty summary."""
+    try:
+        parts = _numeric_parts(content)
+        pieces = [
+            kernels.moments_of(piece.view(1, -1))
+            for part in parts
+            for piece in ((part,) if part.numel() and is_in_host_order(part) else chunks_of(part))
+        ]
+    except (RuntimeError, TypeError):
+        return Summary()
+    if implicit_zeros := (content.signature.numel or 0) - sum(map(torch.numel, parts)):
+        pieces.append(np.array([Moments.of_constant(implicit_zeros, 0.0)]))
+    summary = summary_of(np.concatenate(pieces) if pieces else [])
+    if any(part.is_complex() for part in parts):
+        return summary._replace(mean=math.nan, std=math.nan, min=math.nan, max=math.nan)
+    return summary
+
+
+def _numeric_parts(content: Content) -> list[Tensor]:
+    if content.signature.layout == "quantized":
+        parts = {name: copy_to_host(part) for name, part in content.parts.items()}
+        return [join(parts, content.signature).dequantize()]
+    return [content.parts["data"]] if "data" in content.parts else list(content.parts.values())
+
+
 def fingerprint_content(content: Content) -> int:
     """The same for equal elements, whatever their strides."""
     digest = xxhash.xxh3_64()
@@ -189,7 +224,7 @@ def fingerprint_of(tensor: Tensor) -> int:
             with torch_private.no_dispatch():
                 content = content_of(unwrap(tensor))
                 if stays_on_device(content):
-                    return device.as_unsigned(int(device.fingerprint(content.parts["data"])))
+                    return transit.fingerprints_of([content.parts["data"]])[0]
                 return fingerprint_content(content)
         except Exception:
             return 0
@@ -198,7 +233,7 @@ def fingerprint_of(tensor: Tensor) -> int:
 class Probe:
     """Whether any of some tensors holds NaN or Inf. Make and `settle` it under `no_dispatch`."""
 
-    __slots__ = ("_extremes", "_found", "bad", "has_nan")
+    __slots__ = ("_extremes", "_found", "_streams", "bad", "has_nan")
 
     def __init__(self, given: Iterable[Tensor | None]) -> None:
         self.bad: Tensor | None = None
@@ -206,6 +241,7 @@ class Probe:
         self.has_nan = False
         self._found = False
         self._extremes: list[Tensor] = []
+        self._streams: frozenset[Any] = frozenset()
         for tensor in given:
             if tensor is not None and not self._found:
                 self._look_at(tensor)
@@ -217,7 +253,8 @@ class Probe:
 
     @staticmethod
     def settle(probes: Sequence[Probe]) -> None:
-        fetched = iter(device.fetch([pair for probe in probes for pair in probe._extremes]))
+        pairs = [pair for probe in probes for pair in probe._extremes]
+        fetched = iter(device.fetch(pairs, {one for probe in probes for one in probe._streams}))
         for probe in probes:
             numbers = [number for _ in probe._extremes for number in next(fetched)]
             probe.has_nan |= any(map(math.isnan, numbers))
@@ -228,6 +265,7 @@ class Probe:
         local = unwrap(tensor)
         if is_ordinary(local) and device.can_measure(local):
             if can_read(local):
+                self._streams |= device.streams_of(local)
                 try:
                     self._extremes.append(device.extremes(local))
                 except torch.OutOfMemoryError:

@@ -1,166 +1,199 @@
-"""The measurements that an accelerator has begun, and how they reach the host with one wait."""
+"""The measurements that accelerators have begun, and how they reach the host, in order and late.
+
+| A tensor | Costs the device | Waits |
+|---|---|---|
+| Small | One copy to the host, where it is measured with many others | None |
+| Large, with Triton | One launch, and a copy if it is to be kept | None |
+| Large, without | The reductions and the hash of `torch_kernel`, and the same copy | One |
+
+Use all of this under `no_dispatch`.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tracemodel.log.schema import Summary
-from tracemodel.log.store import (
-    Copy,
-    memory_of,
-)
-from tracemodel.measure import device, kernels
-from tracemodel.measure.budget import Place
-from tracemodel.measure.tensors import Content, chunks_of, signature_of
+from tracemodel.log.store import Copy, copy_to_host, memory_of, pieces_of
+from tracemodel.measure import device, kernels, torch_kernel
+from tracemodel.measure.moments import Rows, merge
 
-_MOST_TENSORS = 512
-_MOST_BYTES = 64 << 20
-_LARGEST_COPIED = 1 << 14
-"""Up to this many elements, one copy is cheaper than launching the kernels that would measure."""
+LARGEST_COPIED = 1 << 14
+"""Up to this many elements, one copy is cheaper than a kernel."""
+_BATCH_TENSORS = 512
+_BATCH_BYTES = 64 << 20
+_MOST_BYTES = 4 * _BATCH_BYTES
+_MOST_BATCHES = 64
+"""With more under way than these two, the host waits for the oldest."""
 
 
-class _Measured(NamedTuple):
-    value: int
-    results: tuple[Tensor, Tensor]
-    """Its fingerprint, and the moments of its pieces."""
-    copy: Tensor | None
-    place: Place | None
-    extremes: Tensor | None
-    """A host copy for integers, which may be indices. It outlasts the failure that they cause."""
+class Arrivals(NamedTuple):
+    """Some tensors' results, in the order in which they were sent."""
+
+    tickets: list[int]
+    fingerprints: list[int]
+    moments: Rows
+    copies: list[Copy | None]
+    """A tensor among them is in staging memory, which is about to be used again."""
+    failure: str = ""
+    """If the device failed: its error. The tensors that are missing never came."""
 
 
-class _Copied(NamedTuple):
-    value: int
-    copy: Tensor
-    place: Place | None
+_Result = tuple[int, int, Rows, "Copy | None"]
+"""One ticket, fingerprint, row of moments, and copy."""
 
 
-class Arrival(NamedTuple):
-    value: int
-    fingerprint: int
-    summary: Summary
-    copy: Copy
-    """Empty without a `place`. A tensor is in pinned memory, which is too scarce to be kept."""
-    place: Place | None
+@dataclass(slots=True)
+class _Batch:
+    """What one set of events stands for."""
 
+    staging: device.Staging = field(default_factory=device.Staging)
+    streams: set[Any] = field(default_factory=set)
+    events: list[Any] = field(default_factory=list)
+    copied: list[tuple[int, Tensor]] = field(default_factory=list)
+    launched: list[tuple[int, int, Rows, Tensor | None]] = field(default_factory=list)
+    """Each with its size in bytes, Triton's results, and its copy."""
+    finished: list[_Result] = field(default_factory=list)
+    failure: str = ""
 
-class DeviceFailure(Exception):
-    """A kernel failed, and the device answers no more."""
-
-    def __init__(self, error: Exception, arrivals: list[Arrival]) -> None:
-        super().__init__(str(error).partition("\n")[0])
-        self.arrivals = arrivals
-        """What had reached the host by then."""
+    def __len__(self) -> int:
+        return len(self.copied) + len(self.launched) + len(self.finished)
 
 
 class InTransit:
-    """The measurements that accelerators have yet to deliver. Use it under `no_dispatch`."""
-
     def __init__(self) -> None:
-        self.devices: set[torch.device] = set()
-        """Those that have yet to be waited for."""
         self.ever_used: set[torch.device] = set()
-        self._measured: list[_Measured] = []
-        self._copied: list[_Copied] = []
-        self._finished: list[Arrival] = []
-        self._bytes = 0
+        self.is_busy = False
+        """Whether anything has yet to be delivered."""
+        self._open = _Batch()
+        self._queue: deque[_Batch | Callable[[], object]] = deque()
 
     @property
     def is_full(self) -> bool:
-        return self._bytes > _MOST_BYTES or len(self._measured) + len(self._copied) >= _MOST_TENSORS
+        return len(self._open) >= _BATCH_TENSORS or self._open.staging.size >= _BATCH_BYTES
 
-    def send(self, value: int, tensor: Tensor, place: Place | None) -> None:
-        """Start to measure the tensor, and with a `place` to copy it."""
-        self.devices.add(tensor.device)
+    def send(self, ticket: int, tensor: Tensor, *, wants_copy: bool) -> None:
+        batch, self.is_busy = self._open, True
         self.ever_used.add(tensor.device)
-        if tensor.numel() <= _LARGEST_COPIED and device.copies_without_waiting(tensor):
-            self._copied.append(_Copied(value, device.start_copy(tensor), place))
-            self._bytes += tensor.nbytes
+        batch.streams |= device.streams_of(tensor)
+        if tensor.numel() <= LARGEST_COPIED:
+            batch.copied.append((ticket, batch.staging.start_copy(tensor)))
             return
-        with suppress(torch.OutOfMemoryError):
-            self._measure(value, tensor, place)
-            return
-        self._finished.append(_measured_in_pieces(value, tensor, place))
-        self._bytes += 0 if place is None else tensor.nbytes
-
-    def arrivals(self) -> list[Arrival]:
-        """Wait once for all that was sent, and give it in that order. Or `DeviceFailure`."""
+        plan = kernels.triton.plan_for(tensor)
+        results = None if plan is None else kernels.triton.start(tensor, plan, batch.staging)
         try:
-            device.wait_for(self.devices)
-        except RuntimeError as error:
-            device.abandon((self._measured, self._copied))
-            # Every later wait would fail too, and hold up the host's tensors.
-            measured, copied, finished = self._take()
-            raise DeviceFailure(error, finished + _rescued(measured, copied)) from None
-        measured, copied, finished = self._take()
-        arrivals = [*finished, *_fetched(measured), *_measured_here(copied)]
-        return sorted(arrivals, key=lambda arrival: arrival.value)
+            copy = batch.staging.start_copy(tensor) if wants_copy else None
+        except torch.OutOfMemoryError:
+            copy = None
+        if results is None:
+            batch.finished.append((ticket, *_measured_now(tensor), _as_copy(copy)))
+        else:
+            batch.launched.append((ticket, tensor.nbytes, results, copy))
 
-    def _measure(self, value: int, tensor: Tensor, place: Place | None) -> None:
-        results = device.fingerprint(tensor), kernels.launch_in_pieces(tensor)
-        extremes = None if tensor.is_floating_point() else device.extremes(tensor)
-        # Each pinned copy is in the list from its start, so that a failure never frees it.
-        entry = _Measured(value, results, None, place, None)
-        self._measured.append(entry)
-        if extremes is not None:
-            entry = self._measured[-1] = entry._replace(extremes=device.start_copy(extremes))
-        if place is not None:
-            self._measured[-1] = entry._replace(copy=device.start_copy(tensor))
-            self._bytes += tensor.nbytes
+    def then(self, work: Callable[[], object]) -> None:
+        """Have `deliver` call it right after all that was sent so far."""
+        self._close()
+        self._queue.append(work)
+        self.is_busy = True
 
-    def _take(self) -> tuple[list[_Measured], list[_Copied], list[Arrival]]:
-        taken = self._measured, self._copied, self._finished
-        self._measured, self._copied, self._finished = [], [], []
-        self.devices, self._bytes = set(), 0
-        return taken
+    def deliver(self, receive: Callable[[Arrivals], object], *, waits: bool) -> None:
+        """Unless it `waits`, it stops at the first batch that is still under way."""
+        self._close()
+        while self._queue:
+            item = self._queue[0]
+            if isinstance(item, _Batch):
+                try:
+                    if not (waits or self._is_crowded() or device.have_passed(item.events)):
+                        return
+                    device.wait(item.events)
+                except RuntimeError as error:
+                    item.failure = str(error)
+            self._queue.popleft()
+            if isinstance(item, _Batch):
+                receive(_arrivals(item))
+                item.staging.release()
+            else:
+                item()
+        self.is_busy = len(self._open) > 0
 
+    def _close(self) -> None:
+        if len(batch := self._open):
+            self._open = _Batch()
+            self._queue.append(batch)
+            try:
+                batch.events = device.mark(batch.streams)
+            except RuntimeError as error:
+                batch.failure = str(error)
 
-def _measured_in_pieces(value: int, tensor: Tensor, place: Place | None) -> Arrival:
-    """On the host, since the device is too full to measure it."""
-    summary = kernels.summarize(Content(signature_of(tensor), {"data": tensor}))
-    fingerprint = device.as_unsigned(int(device.fingerprint_on_host(tensor)))
-    if place is None:
-        return Arrival(value, fingerprint, summary, {}, None)
-    copy = torch.cat([chunk.clone() for chunk in chunks_of(tensor)]).view(tensor.shape)
-    return Arrival(value, fingerprint, summary, {"data": copy}, place)
-
-
-def _rescued(measured: list[_Measured], copied: list[_Copied]) -> list[Arrival]:
-    arrivals = list(_measured_here([sent for sent in copied if device.has_arrived(sent.copy)]))
-    for sent in measured:
-        if sent.extremes is not None and device.has_arrived(sent.extremes):
-            least, greatest = sent.extremes.tolist()
-            arrivals.append(Arrival(sent.value, 0, Summary(min=least, max=greatest), {}, None))
-    return arrivals
-
-
-def _fetched(measured: list[_Measured]) -> Iterator[Arrival]:
-    fetched = iter(device.transfer([result for sent in measured for result in sent.results]))
-    for value, _, copy, place, _ in measured:
-        [fingerprint], moments = next(fetched), next(fetched)
-        summary = kernels.summary_of(np.reshape(moments, (-1, len(kernels.Moments._fields))))
-        parts, place = ({}, None) if copy is None else ({"data": copy}, place)
-        yield Arrival(value, device.as_unsigned(fingerprint), summary, parts, place)
+    def _is_crowded(self) -> bool:
+        sizes = [item.staging.size for item in self._queue if isinstance(item, _Batch)]
+        return len(sizes) > _MOST_BATCHES or sum(sizes) > _MOST_BYTES
 
 
-def _measured_here(copied: list[_Copied]) -> Iterator[Arrival]:
-    batches: dict[tuple[torch.dtype, int], dict[bytes, list[_Copied]]] = defaultdict(dict)
-    for sent in copied:
-        batch = batches[sent.copy.dtype, sent.copy.numel()]
-        batch.setdefault(memory_of(sent.copy).tobytes(), []).append(sent)
+def fingerprints_of(tensors: Sequence[Tensor]) -> list[int]:
+    """Of tensors that `device.can_measure`, for one wait. 0 where the device has failed."""
+    in_transit, found = InTransit(), [0] * len(tensors)
+
+    def receive(arrivals: Arrivals) -> None:
+        for ticket, fingerprint in zip(arrivals.tickets, arrivals.fingerprints, strict=True):
+            found[ticket] = fingerprint
+
+    for ticket, tensor in enumerate(tensors):
+        in_transit.send(ticket, tensor.detach(), wants_copy=False)
+    in_transit.deliver(receive, waits=True)
+    return found
+
+
+def _measured_now(tensor: Tensor) -> tuple[int, Rows]:
+    try:
+        return torch_kernel.hash_of(tensor), torch_kernel.moments_of(tensor[None])[0]
+    except torch.OutOfMemoryError:
+        pieces = map(copy_to_host, pieces_of(tensor, torch_kernel.CHUNK))
+        moments = np.concatenate([kernels.moments_of(piece.view(1, -1)) for piece in pieces])
+        return torch_kernel.hash_of(tensor, on_host=True), merge(moments)[0]
+
+
+def _as_copy(tensor: Tensor | None) -> Copy | None:
+    return None if tensor is None else {"data": tensor}
+
+
+def _arrivals(batch: _Batch) -> Arrivals:
+    copied, launched, finished = batch.copied, batch.launched, batch.finished
+    if batch.failure:
+        # Of a large copy, nothing tells whether it is whole.
+        copied = [sent for sent in copied if device.has_arrived(memory_of(sent[1]))]
+        launched = [
+            (ticket, size, results, None)
+            for ticket, size, results, _ in launched
+            if all(device.has_arrived(row.data.cast("B")) for row in results)
+        ]
+        finished = [(*result[:3], None) for result in finished]
+    results = [*finished, *_measured_here(copied)]
+    if launched:
+        tickets, sizes, rows, copies = map(list, zip(*launched, strict=True))
+        fingerprints, moments = kernels.triton.read(rows, sizes)
+        results += zip(tickets, fingerprints, moments, map(_as_copy, copies), strict=True)
+    results.sort(key=lambda result: result[0])
+    columns: list[Any] = [[result[column] for result in results] for column in range(4)]
+    columns[2] = np.array(columns[2])
+    return Arrivals._make([*columns, batch.failure.partition("\n")[0]])
+
+
+def _measured_here(copied: list[tuple[int, Tensor]]) -> Iterator[_Result]:
+    batches: dict[tuple[torch.dtype, int], dict[bytes, list[int]]] = defaultdict(dict)
+    for ticket, copy in copied:
+        batch = batches[copy.dtype, copy.numel()]
+        batch.setdefault(memory_of(copy).tobytes(), []).append(ticket)
     for (dtype, _), batch in batches.items():
-        rows = torch.stack([equals[0].copy.view(-1) for equals in batch.values()])
+        rows = torch.frombuffer(bytearray().join(batch), dtype=dtype).view(len(batch), -1)
         # The device's hash, so that a fingerprint does not depend on the way that was taken.
-        fingerprints = map(device.as_unsigned, device.hash_rows(rows, 0).tolist())
-        columns = (column.tolist() for column in kernels.summarize_together(batch, dtype).values())
-        summaries = map(Summary._make, zip(*columns, strict=True))
-        for data, fingerprint, summary in zip(batch, fingerprints, summaries, strict=True):
-            for value, _, place in batch[data]:
-                yield Arrival(value, fingerprint, summary, data, place)
+        found = zip(torch_kernel.hashes_of_rows(rows), kernels.moments_of(rows), strict=True)
+        for (data, tickets), (fingerprint, moments) in zip(batch.items(), found, strict=True):
+            for ticket in tickets:
+                yield ticket, fingerprint, moments, data

@@ -65,6 +65,8 @@ class Run:
         """By default that of `main_rank`. Raises `TraceFormatError` if it is missing or damaged."""
         source = self._source
         if isinstance(source, Log):
+            if (catch_up := source.catch_up) is not None:
+                catch_up()
             return source
         rank = self.main_rank() if rank is None else rank
         if rank in source and rank not in self.opened and rank not in self._problems:
@@ -94,7 +96,7 @@ class Run:
     def verdict(self) -> Verdict:
         """Opens the rank that it is about, so that it never rests on a damaged one."""
         if isinstance(self._source, Log):
-            return verdict_of(self._source)
+            return verdict_of(self.log())
         from tracemodel.ranks.blame import verdict_of_ranks
 
         while self._verdict is None or self._verdict[0] != self.ranks:

@@ -23,7 +23,7 @@ from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role, Sharding, Signature, Summary, ValueRow
 from tracemodel.log.table import Interned
 from tracemodel.log.wording import progress
-from tracemodel.measure import kernels
+from tracemodel.measure.moments import Moments, summary_of
 
 Key: TypeAlias = tuple[object, ...]
 ItemT = TypeVar("ItemT")
@@ -359,8 +359,8 @@ def _joint_summary(parts: list[_Part]) -> Summary:
     if any(min(summary.nan, summary.inf) < 0 for summary in summaries):
         return Summary()
     sizes = (part.signature.numel or 0 for part in parts)
-    moments = list(map(kernels.moments_of, summaries, sizes))
-    joint = kernels.summary_of(moments)
+    moments = list(map(Moments.behind, summaries, sizes))
+    joint = summary_of(moments)
     # Another tool's dump may lack some counts, or give the norm but no standard deviation.
     for name in ("zeros", "negative_inf"):
         if any(getattr(summary, name) == NONE for summary in summaries):

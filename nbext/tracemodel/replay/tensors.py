@@ -29,7 +29,7 @@ from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Holder
 from tracemodel.log.store import fingerprint_bytes, memory_of
-from tracemodel.measure import device
+from tracemodel.measure import device, transit
 from tracemodel.measure.budget import Place
 from tracemodel.measure.meter import Meter
 from tracemodel.measure.tensors import fingerprint_of, is_on_host, is_ordinary
@@ -289,8 +289,7 @@ def _hashes_of(growths: list[_Growth]) -> list[tuple[int, int]]:
     """For each: (the hash of its start, which the earlier tensor must have, the hash of all)."""
     tensors = [growth.tensor for growth in growths]
     if all(map(device.can_measure, tensors)):
-        results = map(device.fingerprint, (*map(_Growth.start, growths), *tensors))
-        hashes = [device.as_unsigned(result) for [result] in device.fetch(list(results))]
+        hashes = transit.fingerprints_of([*map(_Growth.start, growths), *tensors])
         return list(zip(hashes[: len(tensors)], hashes[len(tensors) :], strict=True))
     return [
         _hashes_by_run(growth) if is_on_host(growth.tensor) else _fingerprints(growth)

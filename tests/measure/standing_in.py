@@ -1,0 +1,105 @@
+"""The CPU in the part of an accelerator that is always behind: it works only when waited for."""
+
+import os
+
+import torch
+
+from tracemodel.log.store import memory_of
+from tracemodel.measure import device, meter, transit
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Event:
+    def __init__(self, stream):
+        self.stream, self.position = stream, len(stream.work)
+
+    def query(self):
+        self.stream.check()
+        return self.stream.done >= self.position
+
+    def synchronize(self):
+        if self.stream.done < self.position:
+            self.stream.waits += 1
+            self.stream.run_until(self.position)
+        self.stream.check()
+
+
+class Stream:
+    """Our copies and launches see a tensor as it was, and write their results only at a wait."""
+
+    def __init__(self, patch, *, largest_copied=100, has_triton=False):
+        self.work, self.done, self.waits = [], 0, 0
+        self.copied_bytes, self.read_bytes, self.launches, self.slabs = 0, 0, 0, 0
+        self.failed_at = None
+        start_copy, measured_now = device.Staging.start_copy, transit._measured_now
+
+        def late_copy(staging, tensor):
+            copy = start_copy(staging, tensor)
+            self.copied_bytes += tensor.nbytes
+            self._hold_back(device.in_memory_order(copy))
+            return copy
+
+        def waiting(tensor):
+            self.record_event().synchronize()
+            return measured_now(tensor)
+
+        def slab(size):
+            self.slabs += 1
+            return torch.empty(size, dtype=torch.uint8)
+
+        patch.setattr(device, "is_remote", lambda tensor: tensor.is_cpu)
+        patch.setattr(device, "streams_of", lambda tensor: {self})
+        patch.setattr(device, "is_cuda_running", lambda: True)
+        patch.setattr(device, "is_capturing", lambda: False)
+        patch.setattr(device, "pinned_slab", slab)
+        patch.setattr(device, "_idle_slabs", type(device._idle_slabs)(list))
+        patch.setattr(device.Staging, "start_copy", late_copy)
+        patch.setattr(torch.Tensor, "is_pinned", lambda tensor: False)
+        patch.setattr(transit, "_measured_now", waiting)
+        patch.setattr(transit, "LARGEST_COPIED", largest_copied)
+        patch.setattr(meter, "LARGEST_COPIED", largest_copied)
+        if has_triton:
+            self._add_triton(patch)
+
+    def record_event(self):
+        self.check()
+        return Event(self)
+
+    def run_until(self, position):
+        last = position if self.failed_at is None else min(position, self.failed_at)
+        for memory, content in self.work[self.done : last]:
+            memory.view(-1).view(torch.uint8).copy_(content)
+        self.work[self.done : last] = [None] * max(last - self.done, 0)
+        self.done = max(self.done, last)
+
+    def fail(self):
+        """As a device-side assert does: nothing that comes later is ever carried out."""
+        if self.failed_at is None:
+            self.failed_at = len(self.work)
+            self.run_until(self.failed_at)
+
+    def check(self, result=None):
+        if self.failed_at is not None:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return result
+
+    def _hold_back(self, memory):
+        content = torch.frombuffer(bytearray(memory_of(memory)), dtype=torch.uint8)
+        memory_of(memory).cast("B")[:] = b"\xa5" * memory.nbytes
+        self.work.append((memory, content))
+
+    def _add_triton(self, patch):
+        from tracemodel.measure import triton_kernel
+
+        launch = triton_kernel.launch
+
+        def late_launch(tensor, plan, results):
+            launch(tensor, plan, results)
+            self.launches += 1
+            self.read_bytes += tensor.nbytes
+            self._hold_back(results)
+
+        patch.setattr(triton_kernel, "launch", late_launch)
+        # Our own host tensors are rows of a matrix or flat, and none of the device's here is.
+        patch.setattr(device, "runs_triton", lambda tensor: tensor.dim() > 1)
