@@ -21,11 +21,11 @@ torch.set_num_threads(1)"""
 def shared_notebook(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Notebook]:
     expect.set_options(timeout=PATIENCE_SECONDS * 250)
     with jupyterlab(tmp_path_factory.mktemp("lab")) as server, sync_playwright() as playwright:
-        page = launch_chromium(playwright).new_page(
+        context = launch_chromium(playwright).new_context(
             viewport={"width": 1500, "height": 1200},
             permissions=["clipboard-read", "clipboard-write"],
         )
-        yield Notebook(page, server, "tests.ipynb")
+        yield Notebook(context.new_page(), server, "tests.ipynb")
 
 
 @pytest.fixture

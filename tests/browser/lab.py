@@ -77,7 +77,7 @@ def launch_chromium(playwright: Playwright) -> Browser:
 
 class Notebook:
     def __init__(self, page: Page, server: Server, name: str) -> None:
-        self.page = page
+        self.page, self.server = page, server
         content = {"cells": [], "metadata": {"kernelspec": _KERNEL}, "nbformat": 4}
         (server.notebooks / name).write_text(json.dumps({**content, "nbformat_minor": 5}))
         page.set_default_timeout(PATIENCE_SECONDS * 1000)
@@ -87,6 +87,12 @@ class Notebook:
     def wait_for_kernel(self) -> None:
         status = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status"
         self.page.wait_for_function(f"{status} === 'idle'")
+
+    def wait_for_file(self, file: Path) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not file.exists():
+            assert time.monotonic() < deadline, f"The kernel never made {file}."
+            self.page.wait_for_timeout(20)
 
     def command(self, name: str, **arguments: object) -> None:
         script = "async ([name, given]) => { await jupyterapp.commands.execute(name, given) }"

@@ -24,7 +24,7 @@ def test_zoom_to_the_operator_and_back(notebook):
     expect(zoomed.locator(".tm-source")).to_contain_text("torch.sqrt(hidden - 100)")
     line(zoomed, "mul").click()
     expect(zoomed.get_by_role("table")).to_have_attribute("aria-busy", "false")
-    expect(materialize(zoomed, "output")).to_contain_text("Now in mul_output")
+    expect(materialize(zoomed, "output")).to_contain_text("Now in layers_5_mlp_mul_output")
 
     button(widget, "← Back to the trace").click()
     expect(selected_name(widget)).to_have_text("model.head")
@@ -44,7 +44,7 @@ def test_zoom_into_a_crash(notebook):
 def test_recompute_and_what_cannot_run_again(notebook):
     widget = notebook.widget(POISONED)
     expect(materialize(widget, "x")).to_contain_text("Recomputed")
-    output = notebook.run("mlp_x.equal(run['layers.5.norm'].replay())")
+    output = notebook.run("layers_5_mlp_x.equal(run['layers.5.norm'].replay())")
     expect(output).to_contain_text("True")
 
     notebook.run("run.close()")

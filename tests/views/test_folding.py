@@ -10,7 +10,11 @@ from tracemodel.views.tree import Fold, Outline
 
 
 def labels(rows):
-    return [f"[{row.label} ×{len(row.members)}]" if is_fold(row) else row.label for row in rows]
+    return [f"[{row.label} ×{len(row.members)}]" if is_fold(row) else label(row) for row in rows]
+
+
+def label(row):
+    return f"({row.label})" if row.is_repeat and row.child_count else row.label
 
 
 def is_fold(row):
@@ -36,7 +40,7 @@ def numbered(name, amount):
     ("paths", "expected"),
     [
         (numbered("h.{}", 2), "h.0 h.1"),
-        (numbered("h.{}", 3), "h.0 [h.1 ×1] h.2"),
+        (numbered("h.{}", 3), "h.0 (h.1) h.2"),
         (numbered("h.{}", 32), "h.0 [h.1–30 ×30] h.31"),
         (numbered("block{}", 5), "block0 [block1–3 ×3] block4"),
         (numbered("{}", 12), "0 [1–10 ×10] 11"),
@@ -95,7 +99,7 @@ def test_blocks_whose_calls_interleave_as_on_several_threads_still_fold():
         for index in (3, 0, 6, 5, 1, 2, 4):
             name = ("ba" if index == 3 else "ab")[turn]
             sketch.call(f"h.{index}.{name}", calls[index])
-    assert listed(sketch) == "h.0 [h.1 ×1] h.2 h.3 h.4 [h.5 ×1] h.6"
+    assert listed(sketch) == "h.0 (h.1) h.2 h.3 h.4 (h.5) h.6"
 
 
 def test_values_gradients_and_the_paths_of_operators_are_not():
@@ -109,7 +113,7 @@ def test_values_gradients_and_the_paths_of_operators_are_not():
 def test_a_block_that_holds_a_finding_stays_and_opens():
     sketch, calls = blocks(numbered("h.{}", 32))
     causes = [finding(calls[2] + 1, "Here.")]
-    assert listed(sketch, causes) == "h.0 [h.1 ×1] h.2 [h.3–30 ×28] h.31"
+    assert listed(sketch, causes) == "h.0 (h.1) h.2 [h.3–30 ×28] h.31"
     outline = Outline(sketch.log, causes)
     assert outline.opened() == [0, calls[2]]
     assert [call for call in range(len(outline)) if outline.row(call).culprit] == [calls[2] + 1]

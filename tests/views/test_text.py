@@ -61,7 +61,7 @@ def test_findings_notices_and_counts_come_before_the_tree():
         model                   Model   f32[2]  0.5 ± 2  weights cpu f32
         ├─ h.0                  Block   f32[2]
         │  └─ inner             Linear  f32[2]
-        ├─ ⋯ h.1 (1 alike)      Block
+        ├─ h.1                  Block   f32[2]           ▸ 1 call inside
         ├─ h.2                  Block   f32[2]
         │  └─ inner             Linear  f32[2]           1 Inf  ⚠ cause
         ├─ ⋯ h.3–30 (28 alike)  Block

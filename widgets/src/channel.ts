@@ -30,6 +30,10 @@ export class Channel {
     return new Channel(this.connection, screen);
   }
 
+  get isGone(): boolean {
+    return this.connection.state === "gone";
+  }
+
   ask<Name extends Request>(request: Name, parameters: Given<Name>): Promise<Result<Name>> {
     return this.connection.send({ request, parameters, scope: this.screen.scope });
   }

@@ -17,7 +17,7 @@ export type OnProgress = (done: number, total: number) => void;
 
 interface Pending {
   since: number;
-  queued?: boolean;
+  progress?: "queued" | "started";
   resolve: (result: never) => void;
   reject: (error: Error) => void;
   onProgress?: OnProgress;
@@ -43,6 +43,11 @@ export class Connection {
     model.on("msg:custom", this.receive);
     model.on("comm_live_update", this.lose);
     model.on("comm:close", this.lose);
+    // Where the host cannot tell, the kernel counts as alive.
+    this.isSavedState().then(
+      (isSaved) => isSaved && this.lose(),
+      () => {},
+    );
   }
 
   /** It never times out: the answer comes when the running cell lets it. */
@@ -69,17 +74,17 @@ export class Connection {
 
   private readonly receive = (message: Reply | Progress, buffers: DataView[]) => {
     if ("id" in message) this.settle(message, buffers);
-    else if ("queued" in message) this.note(message.queued, true);
-    else this.note(message.started, false);
+    else if ("queued" in message) this.note(message.queued, "queued");
+    else this.note(message.started, "started");
     this.update();
     if ("started" in message && message.counts) {
       this.pending.get(message.started)?.onProgress?.(...message.counts);
     }
   };
 
-  private note(id: string, queued: boolean): void {
+  private note(id: string, progress: Pending["progress"]): void {
     const pending = this.pending.get(id);
-    if (pending) Object.assign(pending, { queued, since: Date.now() });
+    if (pending) pending.progress = progress;
   }
 
   private settle(reply: Reply, buffers: DataView[]): void {
@@ -101,9 +106,10 @@ export class Connection {
     const kernel = this.hostKernel();
     const replaced = this.firstKernel && kernel?.id !== this.firstKernel.id;
     const pending = [...this.pending.values()];
-    const isLate = pending.some(({ since }) => Date.now() - since > PATIENCE_MS);
+    const unstarted = pending.filter(({ progress }) => progress !== "started");
+    const isLate = unstarted.some(({ since }) => Date.now() - since > PATIENCE_MS);
     if (replaced || /dead|restarting/.test(kernel?.status ?? "")) this.lose();
-    else if (pending.some(({ queued }) => queued)) this.enter("queued");
+    else if (pending.some(({ progress }) => progress === "queued")) this.enter("queued");
     else this.enter(isLate ? "waiting" : "ready");
   }
 
@@ -111,6 +117,12 @@ export class Connection {
     if (state === this.state) return;
     this.state = state;
     this.onState(state);
+  }
+
+  /** A model that was restored from a notebook's file has no comm, and drops what it is sent. */
+  private async isSavedState(): Promise<boolean> {
+    const own = await this.model.widget_manager.get_model(this.model.get("token"));
+    return (own as { comm_live?: boolean }).comm_live === false;
   }
 
   /** JupyterLab and Notebook 7 show their kernel. Other hosts leave this undefined. */

@@ -13,3 +13,20 @@ export function passFocusTo(selector: string) {
   const widget = document.activeElement?.closest(".tracemodel");
   widget?.querySelector<HTMLElement>(selector)?.focus({ preventScroll: true });
 }
+
+/** Whether it is the rest of a double click, or of a key that is held down. */
+export function isRepeat(event: MouseEvent | KeyboardEvent): boolean {
+  return "repeat" in event ? event.repeat : event.detail > 1;
+}
+
+/** Properties by which the buttons in an element act once on a double click or a held Enter. */
+export const ONCE = {
+  onClickCapture: skipRepeat,
+  onKeyDownCapture: (event: KeyboardEvent) => event.key === "Enter" && skipRepeat(event),
+};
+
+function skipRepeat(event: MouseEvent | KeyboardEvent) {
+  if (!isRepeat(event)) return;
+  event.preventDefault();
+  event.stopPropagation();
+}

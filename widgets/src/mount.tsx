@@ -40,9 +40,7 @@ export function mount<Screen extends Opening>(App: ComponentType<AppProps<Screen
     };
     const draw = () =>
       render(
-        <Shell connection={connection}>
-          {/* A rule also hides an output that is added later, and it goes away with this view. */}
-          <style>{`.tracemodel-static[data-trace="${CSS.escape(model.get("token"))}"]{display:none!important}`}</style>
+        <Shell connection={connection} token={model.get("token")}>
           <ChannelContext.Provider value={channel}>
             <App
               screen={screen}

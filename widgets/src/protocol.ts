@@ -263,6 +263,8 @@ export interface Share extends TensorRow {
 export interface Point {
   call: number;
   step: number;
+  /** Of the call. */
+  name: string;
   label: string;
   /** `null` where `nonFinite` says what was there instead. */
   height: number | null;

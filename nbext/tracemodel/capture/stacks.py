@@ -128,11 +128,11 @@ class StackRecorder:
 
     def _file(self, file: str) -> tuple[str, int | None]:
         if file not in self._files:
-            self._files[file] = _cell_label(file) or file, modified_at(file)
+            self._files[file] = cell_label(file) or file, modified_at(file)
         return self._files[file]
 
 
-def _cell_label(file: str) -> str:
+def cell_label(file: str) -> str:
     """`Cell In[3]` if IPython gave this name to a cell's code, and otherwise nothing."""
     if (shell := running_shell()) is None:
         return ""

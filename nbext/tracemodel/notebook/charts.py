@@ -101,6 +101,7 @@ def _point(log: Log, slot: int, height: float) -> Json:
     return {
         "call": row.call,
         "step": log.iteration_of(row.call),
+        "name": call_name(log, row.call),
         "label": f"{call_name(log, row.call)} · {log.names[row.name]}",
         "height": None if height == np.inf else height,
         "std": json_number(log.values[row.value].std),

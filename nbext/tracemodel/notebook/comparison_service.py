@@ -237,6 +237,7 @@ class ComparisonService(TreeService):
         return {
             "call": call,
             "step": int(self.steps[call]),
+            "name": call_name(self.log, call),
             "label": call_name(self.log, call) + basis,
             "height": error if is_measured else None,
             "std": None,

@@ -183,7 +183,9 @@ def _page(heading: Heading, tree: Iterable[str] | None, token: str) -> str:
     ]
     if tree is not None:
         totals = heading.totals and f'<div class="tm-static-faint">{heading.totals}</div>'
-        parts += [totals, '<div class="tm-static-tree">', *tree, "</div>"]
+        advice = " Run the cell to explore it." if token else ""
+        note = f'<div class="tm-static-faint"><i>This tree is a saved copy.{advice}</i></div>'
+        parts += [totals, note, '<div class="tm-static-tree">', *tree, "</div>"]
     return "".join([*parts, "</div>"])
 
 

@@ -185,16 +185,20 @@ def numbered(stem: str, separator: str) -> Iterator[str]:
 
 
 def identifier(text: str) -> str:
-    name = "_".join(re.findall(r"[A-Za-z0-9]+", text))[:60] or "tensor"
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", text))[:100] or "tensor"
     return f"tensor_{name}" if name[0].isdigit() else name
 
 
 def tensor_name(log: Log, slot: int) -> str:
-    """`mlp output`, or `layers 3 output` where the last part of the path is only a number."""
+    """`mlp output`, or within a numbered block `layers 3 mlp output`."""
     row = log.slots[slot]
     site = log.site_of(row.call)
     parts = module_name(site).split(".")
-    owner = [site.type] if site.kind == "op" else parts[-2 if parts[-1].isdigit() else -1 :]
+    block = next((at for at, part in enumerate(parts) if part.isdigit()), None)
+    if site.kind == "op":
+        owner = [*([] if block is None else parts[max(block - 1, 0) :]), site.type]
+    else:
+        owner = parts[-1 if block is None else max(block - 1, 0) :]
     return " ".join([*owner, log.names[row.name], "grad" if row.role == Role.GRAD else ""])
 
 

@@ -81,7 +81,7 @@ class Widget(anywidget.AnyWidget):
 
     selected = traitlets.Int(None, allow_none=True).tag(sync=True)
     token = traitlets.Unicode().tag(sync=True)
-    """Names the static output that this widget hides once it has rendered."""
+    """The id of its model, which also names the static output that the widget hides."""
     _screen = traitlets.Dict().tag(sync=True)
 
     def __init__(self, subject: Any, prune: bool, **traits: Any) -> None:
@@ -92,8 +92,8 @@ class Widget(anywidget.AnyWidget):
             _MOST_DOWNLOADS, "The download was dropped. Start it again."
         )
         screen = self._hold(subject)
-        selected = screen["place"]["selected"]
-        super().__init__(token=uuid.uuid4().hex, _screen=screen, selected=selected, **traits)
+        selected, token = screen["place"]["selected"], uuid.uuid4().hex
+        super().__init__(model_id=token, token=token, _screen=screen, selected=selected, **traits)
         self._own_layout = self.layout
         self._scheduler = _Scheduler.of_kernel()
         self.on_msg(self._receive)

@@ -27,7 +27,7 @@ from tracemodel.capture import pytree
 from tracemodel.capture.intercept import Patches
 from tracemodel.capture.modules import frames_from, self_of
 from tracemodel.capture.pytree import reachable_tensors
-from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.stacks import cell_label, is_hidden
 from tracemodel.log.errors import ReplayError
 from tracemodel.replay.modes import as_tensor, random_state
 from tracemodel.replay.nodes import Graph, Nodes, Redactor, type_of
@@ -420,8 +420,8 @@ class _Builder:
         for frame in frames_from(sys._getframe()):
             if id(frame) == self._frame:
                 break
-            if not is_hidden(frame.f_code.co_filename):
-                line = f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            if not is_hidden(file := frame.f_code.co_filename):
+                line = f"{cell_label(file) or PurePath(file).name}:{frame.f_lineno}"
                 if (path := self._paths.get(id(self_of(frame)))) is not None:
                     return f"{path} · {line}" if path else line
         return line

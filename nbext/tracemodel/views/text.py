@@ -146,8 +146,12 @@ def _plan_within(
         plan[parent] = _Shown(rows, positions)
         room -= len(positions)
         entries = (rows[position] for position in positions)
-        waiting.extend(row.call for row in entries if isinstance(row, Row) and row.child_count)
+        waiting.extend(row.call for row in entries if isinstance(row, Row) and _opens(row))
     return plan
+
+
+def _opens(row: Row) -> bool:
+    return row.child_count > 0 and not row.is_repeat
 
 
 def _window(rows: Rows, novel: list[int], wanted: set[int]) -> list[int]:
@@ -182,7 +186,7 @@ def _lines(outline: Outline, plan: _Plan | None, deepest: float) -> Iterator[Lin
             continue
         entry, last = following
         depth = len(levels) - 1
-        parent = entry.call if isinstance(entry, Row) and entry.child_count else None
+        parent = entry.call if isinstance(entry, Row) and _opens(entry) else None
         if parent is not None and depth < deepest and (plan is None or parent in plan):
             yield Line(depth, entry, last, open=True)
             levels.append(below(parent))

@@ -10,7 +10,7 @@ import copy
 import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -80,6 +80,8 @@ class Row:
     opaque: bool
     jump: Jump | None
     """How its magnitudes differ from those of the repeat before it, if they jump."""
+    is_repeat: bool = False
+    """It would fold if it had a neighbour to fold with. So in text it stays closed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,9 +121,10 @@ class Rows:
     def __getitem__(self, position: int) -> Row | Fold:
         position = range(len(self))[position]
         members = self.calls_in(position, position + 1)
-        if self._spans.folded[position]:
+        if len(members) > 1:
             return self.outline.fold(members)
-        return self.outline.row(int(members[0]), self.jumps.at(members[0]))
+        row = self.outline.row(int(members[0]), self.jumps.at(members[0]))
+        return replace(row, is_repeat=True) if self._spans.folded[position] else row
 
     def __iter__(self) -> Iterator[Row | Fold]:
         return iter(self[position] for position in range(len(self)))
@@ -132,7 +135,7 @@ class Rows:
 
     @property
     def unfolded(self) -> Column:
-        """The calls that have a row of their own."""
+        """The calls that are no mere repeats of their neighbours."""
         calls: Column = self.calls[self._spans.bounds[:-1][~self._spans.folded]]
         return calls
 
@@ -413,9 +416,6 @@ class Folder:
         jumps = self.jumps(siblings) if may_hide else Jumps()
         hidden &= ~self._pinned[siblings]
         hidden[siblings.searchsorted(jumps.calls)] = False
-        # A row that stands for one row saves nothing.
-        alone = hidden & ~np.append(hidden[1:], False) & ~np.append(False, hidden[:-1])
-        hidden &= ~alone | (self.index.sizes[siblings] > 1)
         starts = np.flatnonzero(~(hidden & np.append(False, hidden[:-1])))
         return Spans(np.append(starts, len(siblings)), hidden[starts], jumps)
 

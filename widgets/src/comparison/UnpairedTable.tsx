@@ -17,6 +17,7 @@ export function UnpairedTable({ unit, onGoTo }: Props) {
     { ...words("side"), heading: "only in" },
     {
       name: "path",
+      sticky: true,
       title: (row) => row.name,
       content: ({ side, name, call }) =>
         side === "candidate" ? name : <Link onClick={() => onGoTo(call)}>{name}</Link>,

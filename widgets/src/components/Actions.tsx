@@ -1,6 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { problemOf } from "../channel";
+import { ONCE } from "../keys";
 
 export interface Action {
   label: string;
@@ -22,7 +23,7 @@ export function Actions({ actions }: { actions: Action[] }) {
     setRunning((labels) => labels.filter((other) => other !== label));
   }
   return (
-    <div class="tm-actions">
+    <div class="tm-actions" {...ONCE}>
       <output>{outcome}</output>
       {actions.map((action) => (
         <button

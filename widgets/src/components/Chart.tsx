@@ -16,20 +16,27 @@ interface Props {
   points: Fetched<{ points: Point[] }>;
   isCurrent: (point: Point) => boolean;
   onPick: (point: Point) => void;
+  /** What stands below a bar, where there is room. By default the name of its call. */
+  nameOf?: (point: Point) => string;
   height?: number;
   children?: ComponentChildren;
 }
 
 const AXIS = 38;
-const WIDEST_BAR = 28;
+/** Bars that are at least this far apart have their names below them. */
+const NAMED_PITCH = 44;
+const NAME_HEIGHT = 13;
+const LETTER_WIDTH = 5.6;
 
 /** Bars on a log scale. A click, or the arrow keys and Enter, pick one. */
 export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props }: Props) {
-  const { height: floor = 48, unit = "step" } = props;
+  const { height: floor = 48, unit = "step", nameOf = (point: Point) => point.name } = props;
   const points = props.points.value?.points ?? [];
   const [ref, width] = useWidth<HTMLDivElement>();
   const [hovered, setHovered] = useState<number | null>(null);
-  const pitch = clamp((width - AXIS) / points.length, 0, WIDEST_BAR);
+  const pitch = Math.max(width - AXIS, 0) / Math.max(points.length, 1);
+  const gap = pitch > 3 ? Math.max(1, Math.round(pitch / 12)) : 0;
+  const below = points.length && pitch >= NAMED_PITCH ? NAME_HEIGHT : 0;
   const scale = scaleFor(
     points.flatMap((one) => [one.height, withSpread ? one.std : 0]).map(Number),
     floor,
@@ -53,13 +60,7 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
     `${label} · ${unit} ${step} · ${nonFinite || `${measure} ${brief(height)}`}` +
     (withSpread && std !== null ? ` · std ${brief(std)}` : "");
   const bar = (at: number, top: number, style: string) => (
-    <rect
-      class={style}
-      x={AXIS + at * pitch}
-      y={top}
-      width={pitch > 3 ? pitch - 1 : pitch}
-      height={floor - top}
-    />
+    <rect class={style} x={AXIS + at * pitch} y={top} width={pitch - gap} height={floor - top} />
   );
   const topOf = (value: number) => (value > 0 ? scale(value) : floor - 1);
 
@@ -77,8 +78,8 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
         {props.children}
       </figcaption>
       <div
-        class={classes("tm-plot", props.points.stale && "tm-stale")}
-        style={{ height: `${floor}px` }}
+        class={classes("tm-plot", pitch > 20 && "tm-few", props.points.stale && "tm-stale")}
+        style={{ height: `${floor + below}px` }}
         role="slider"
         aria-label={title}
         aria-valuenow={position}
@@ -119,9 +120,25 @@ export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props 
             ))}
           </svg>
         )}
+        {below > 0 && (
+          <div class="tm-bar-names" style={{ paddingLeft: `${AXIS - gap / 2}px` }}>
+            {points.map((point, at) => (
+              <span key={at} style={{ width: `${pitch}px` }} aria-current={isCurrent(point)}>
+                {ending(nameOf(point), Math.floor((pitch - 4) / LETTER_WIDTH))}
+              </span>
+            ))}
+          </div>
+        )}
       </div>
     </figure>
   );
+}
+
+/** As many of a path's last parts as fit in `most` letters. */
+function ending(path: string, most: number): string {
+  if (path.length <= most) return path;
+  const dot = path.indexOf(".", path.length - most - 1);
+  return dot < 0 ? `…${path.slice(1 - most)}` : path.slice(dot + 1);
 }
 
 /** A log scale between whole decades. */

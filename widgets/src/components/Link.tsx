@@ -11,3 +11,12 @@ interface Props {
 export function Link(props: Props) {
   return <button type="button" class="tm-link" {...props} />;
 }
+
+/** Long paths begin alike, so it is their beginning that is cut off. */
+export function PathLink({ path, onClick }: { path: string; onClick: () => void }) {
+  return (
+    <button type="button" class="tm-link tm-path" onClick={onClick}>
+      <bdi>{path}</bdi>
+    </button>
+  );
+}

@@ -3,6 +3,8 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { classes } from "../format";
 import type { Rows } from "../hooks/usePages";
 import type { Scroller } from "../hooks/useScroller";
+import { useTableKeys } from "../hooks/useTableKeys";
+import { ONCE } from "../keys";
 import type { Order } from "../protocol";
 import { Problem } from "./Problem";
 
@@ -13,6 +15,8 @@ export interface Column<Row> {
   /** What its heading says, if not `name`. */
   heading?: string;
   numeric?: boolean;
+  /** It names the row, so it stays in sight while the rest scrolls sideways. */
+  sticky?: boolean;
   content: (row: Row) => ComponentChildren;
   title?: (row: Row) => string;
   style?: (row: Row) => string | false;
@@ -46,11 +50,18 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
   useLayoutEffect(() => {
     if (scrolled.current !== query) scroller.rewind();
     scrolled.current = query;
+    const sticky = scroller.ref.current?.querySelector<HTMLElement>("th.tm-sticky");
+    scroller.ref.current?.style.setProperty("--tm-sticky", `${sticky?.offsetWidth ?? 0}px`);
   });
-  const cell = (row: Row, { name, numeric, style, title, content }: Column<Row>) => (
+  const cell = (row: Row, { name, numeric, sticky, style, title, content }: Column<Row>) => (
     <td
       key={name}
-      class={classes(`tm-column-${name}`, numeric && "tm-number", style?.(row))}
+      class={classes(
+        `tm-column-${name}`,
+        numeric && "tm-number",
+        sticky && "tm-sticky",
+        style?.(row),
+      )}
       title={title?.(row)}
     >
       {content(row)}
@@ -64,6 +75,7 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
         ref={scroller.ref}
         onScroll={scroller.onScroll}
         onWheel={scroller.onWheel}
+        {...useTableKeys(scroller, rows.total)}
       >
         <table
           class={classes(rows.stale && "tm-stale")}
@@ -73,7 +85,7 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
           hidden={rows.total === 0 || rows.problem !== undefined}
         >
           <thead>
-            <tr>
+            <tr aria-rowindex={1}>
               {columns.map((column) => (
                 <Heading key={column.name} column={column} sorting={props.sorting} />
               ))}
@@ -92,7 +104,11 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
                   onClick={() => props.onPick?.(row)}
                 >
                   {columns.map((column) => cell(row, column))}
-                  {pinned && <td class="tm-pinned">{pinned(row)}</td>}
+                  {pinned && (
+                    <td class="tm-pinned" {...ONCE}>
+                      {pinned(row)}
+                    </td>
+                  )}
                 </tr>
               );
             })}
@@ -105,7 +121,8 @@ export function Table<Row>({ rows, scroller, columns, pinned, query, ...props }:
 }
 
 function Heading<Row>({ column, sorting }: { column: Column<Row>; sorting?: Sorting }) {
-  const [style, text] = [classes(column.numeric && "tm-number"), column.heading ?? column.name];
+  const style = classes(column.numeric && "tm-number", column.sticky && "tm-sticky");
+  const text = column.heading ?? column.name;
   if (!sorting) return <th class={style}>{text}</th>;
   const { order, onOrder } = sorting;
   const active = order.sort === column.name;

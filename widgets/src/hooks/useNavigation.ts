@@ -22,7 +22,12 @@ export function useNavigation(opening: Place) {
   const queue = useRef(Promise.resolve());
 
   const change = (changes: Partial<typeof state>) => {
-    Object.assign(state, { problem: "" }, changes);
+    // Other rows would never come, and those on the page would be lost.
+    const isRefused = channel.isGone && changes.view;
+    Object.assign(
+      state,
+      isRefused ? { problem: problemOf(new KernelGone()) } : { problem: "", ...changes },
+    );
     redraw({});
   };
   const alter = (changes: Partial<View>) => change({ view: { ...state.view, ...changes } });
@@ -38,7 +43,7 @@ export function useNavigation(opening: Place) {
         if (state.selected !== before.selected) return;
         change({ selected, jump: line === null ? state.jump : { line } });
       })
-      .catch((error) => change({ problem: error instanceof KernelGone ? "" : problemOf(error) }));
+      .catch((error) => change({ problem: problemOf(error) }));
   };
   const reveal = (call: number | null) => {
     change({ selected: call });
@@ -46,7 +51,7 @@ export function useNavigation(opening: Place) {
     move(() => channel.ask("reveal", { view: state.view, call: state.selected ?? call }));
   };
   // While a step without calls is on display, the selection lies in another.
-  const showSelected = () => state.nearest || reveal(state.selected);
+  const showSelected = () => state.nearest || channel.isGone || reveal(state.selected);
   const toStep = (step: (current: number) => number) =>
     move(() => {
       const { view, selected } = state;

@@ -55,6 +55,7 @@ export function useScroller({ header = false, firstRow = 0 }) {
     },
     start,
     stop,
+    firstInSight: Math.ceil(position.row),
     /** The rows to draw of `total`, and the empty space before and after them. */
     layout(total: number) {
       length.current = total;

@@ -3,7 +3,7 @@ import { Chart } from "../components/Chart";
 import { Checkbox } from "../components/Checkbox";
 import { CurveChart } from "../components/CurveChart";
 import { Link } from "../components/Link";
-import { counted } from "../format";
+import { counted, grouped } from "../format";
 import { useAnswer } from "../hooks/useAnswer";
 import { passFocusTo } from "../keys";
 import type { Curve, Range, Screen } from "../protocol";
@@ -146,6 +146,7 @@ function GradientChart({ across, unit, step, selected, onGoTo }: GradientProps) 
       title={across ? `Largest gradient norm by ${unit}` : "Gradient norm by depth"}
       measure="norm"
       unit={unit}
+      nameOf={across ? (point) => grouped(point.step) : undefined}
       points={useAnswer("gradients", { step: across ? null : step })}
       isCurrent={(point) => (across ? point.step === step : point.call === selected)}
       onPick={(point) => onGoTo(point.call)}

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { figure } from "../cells";
 import { keyOf } from "../channel";
 import { CurveChart } from "../components/CurveChart";
-import { Link } from "../components/Link";
+import { Link, PathLink } from "../components/Link";
 import { type Column, Table, UNSORTED } from "../components/Table";
 import { brief, classes, counted, exact, grouped } from "../format";
 import { useAnswer } from "../hooks/useAnswer";
@@ -31,12 +31,8 @@ export function ParameterPanel({ screen, view, onStep }: Props) {
     name: "path",
     heading: "parameter",
     title: (row) => row.path,
-    style: () => "tm-tail",
-    content: (row) => (
-      <Link onClick={() => pick(row)}>
-        <bdi>{row.path}</bdi>
-      </Link>
-    ),
+    sticky: true,
+    content: (row) => <PathLink path={row.path} onClick={() => pick(row)} />,
   };
   return (
     <>

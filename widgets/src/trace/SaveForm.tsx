@@ -2,7 +2,7 @@ import { useContext, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { ChannelContext, type Given } from "../channel";
 import { useLatest } from "../hooks/useAnswer";
 import { useAttempt } from "../hooks/useAttempt";
-import { onEnter } from "../keys";
+import { isRepeat, ONCE, onEnter } from "../keys";
 
 /** Asks for a folder, and says where the trace went or why it did not. */
 export function SaveForm({ onClose }: { onClose: () => void }) {
@@ -38,7 +38,7 @@ export function SaveForm({ onClose }: { onClose: () => void }) {
       aria-label="Save the trace"
       onSubmit={onSubmit}
       onKeyDown={(event) => event.key === "Escape" && onClose()}
-      onKeyDownCapture={(event) => event.key === "Enter" && skipRepeat(event)}
+      onKeyDownCapture={ONCE.onKeyDownCapture}
     >
       <label class="tm-folder">
         Folder
@@ -55,7 +55,7 @@ export function SaveForm({ onClose }: { onClose: () => void }) {
         />
       </label>
       <span class="tm-primary">
-        <button type="submit" aria-busy={busy} aria-disabled={taken} onClick={skipRepeat}>
+        <button type="submit" aria-busy={busy} aria-disabled={taken} {...ONCE}>
           Save here
         </button>
       </span>
@@ -85,15 +85,4 @@ export function SaveForm({ onClose }: { onClose: () => void }) {
       </output>
     </form>
   );
-}
-
-/** Whether it is the rest of a double click, or of a key that is held down. */
-function isRepeat(event: MouseEvent | KeyboardEvent): boolean {
-  return "repeat" in event ? event.repeat : event.detail > 1;
-}
-
-function skipRepeat(event: MouseEvent | KeyboardEvent) {
-  if (!isRepeat(event)) return;
-  event.preventDefault();
-  event.stopPropagation();
 }

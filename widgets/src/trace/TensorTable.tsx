@@ -1,12 +1,13 @@
-import { whole, words } from "../cells";
+import { words } from "../cells";
 import { keyOf } from "../channel";
-import { Link } from "../components/Link";
+import { PathLink } from "../components/Link";
 import { type Column, Table } from "../components/Table";
 import { classes, counted } from "../format";
 import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
+import { useWidth } from "../hooks/useWidth";
 import type { Listing, Order, Screen, TensorRow } from "../protocol";
-import { CALL_COLUMNS, isRecomputable, TRACE_COLUMNS } from "./tensorColumns";
+import { CALL_COLUMNS, isRecomputable, traceColumns } from "./tensorColumns";
 
 interface Props {
   listing: Listing;
@@ -21,18 +22,23 @@ interface Props {
   onChart?: (row: TensorRow) => void;
 }
 
+const NARROW = 800;
+
 export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ...props }: Props) {
   const { onGoTo, charted, onChart } = props;
   const scroller = useScroller({ header: true });
   const rows = usePages("tensors", { listing }, scroller);
+  const [, width] = useWidth(scroller.ref);
   const ofCall = listing.call !== null;
   const path: Column<TensorRow> = {
     name: "path",
     title: (row) => row.path,
-    content: (row) => <Link onClick={() => onGoTo?.(row.call)}>{row.path}</Link>,
+    sticky: true,
+    content: (row) => <PathLink path={row.path} onClick={() => onGoTo?.(row.call)} />,
   };
   const name: Column<TensorRow> = {
     ...words("name"),
+    sticky: true,
     content: (row) =>
       onChart ? (
         <button
@@ -49,7 +55,7 @@ export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ..
   };
   const columns: Column<TensorRow>[] = ofCall
     ? [words("role"), name, ...CALL_COLUMNS]
-    : [path, { ...whole("step"), heading: screen.unit }, ...TRACE_COLUMNS];
+    : [path, ...traceColumns(screen.unit, width < NARROW)];
   return (
     <Table
       label={ofCall ? "Tensors of the call" : "All tensors"}

@@ -1,4 +1,4 @@
-import { amount, figure, words } from "../cells";
+import { amount, figure, whole, words } from "../cells";
 import type { Column } from "../components/Table";
 import type { TensorRow } from "../protocol";
 
@@ -23,11 +23,16 @@ export const CALL_COLUMNS: Columns = [
   ...SUMMARY,
 ];
 
-export const TRACE_COLUMNS: Columns = [
-  ...(["role", "name", "shape", "dtype", "placements"] as const).map(words),
-  ...SUMMARY,
-  ...(["device", "type"] as const).map(words),
-];
+/** In a narrow table the numbers come early, so that they are in sight beside the path. */
+export function traceColumns(unit: string, isNarrow: boolean): Columns {
+  const step = { ...whole("step"), heading: unit };
+  const names = (["role", "name"] as const).map(words);
+  const types = (["shape", "dtype", "placements"] as const).map(words);
+  const rest = (["device", "type"] as const).map(words);
+  return isNarrow
+    ? [...names, ...SUMMARY, step, ...types, ...rest]
+    : [step, ...names, ...types, ...SUMMARY, ...rest];
+}
 
 /** Whether a trace that replays would get it by running its step again. */
 export function isRecomputable({ kept, unread, role }: TensorRow): boolean {
