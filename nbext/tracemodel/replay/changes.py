@@ -359,13 +359,16 @@ def uses_in(modules: Iterable[nn.Module], others: Iterable[object] = ()) -> Uses
     """What is used by `modules`, by their hooks, and by the functions among `others`."""
     modules = list(modules)
     functions = _functions_of(modules, [*others, *hooks_of(modules)])
-    uses = [_uses(code) for code in {function.__code__ for function in functions}]
+    # File by file, since only a few stay parsed.
+    codes = sorted({function.__code__ for function in functions}, key=lambda code: code.co_filename)
+    uses = list(map(_uses, codes))
     nothing: frozenset[str] = frozenset()
     return Uses(
         nothing.union(*(use.read for use in uses)), nothing.union(*(use.written for use in uses))
     )
 
 
+@lru_cache(maxsize=1024)
 def _uses(code: CodeType) -> Uses:
     """Without the source, every name may be both read and written."""
     tree = _parsed("".join(linecache.getlines(code.co_filename)))
