@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torch import Tensor, nn
 
-from tracemodel.api.call import Call, Calls
+from tracemodel.api.call import Call, Calls, TensorRecord
 from tracemodel.capture.hooks import unobserved
 from tracemodel.log import index
 from tracemodel.log.errors import (
@@ -236,6 +236,33 @@ class Trace(Displayable):
             raise OptionError(f"per must be {choices}, not {per!r}.")
         frames = [tables.TABLES[per](view._log) for view in self._steady()._each_rank()]
         return tables.stacked(frames) if self._spans_ranks else frames[0]
+
+    def rerun(self, patch: Mapping[TensorRecord, Tensor | Callable[[Tensor], Tensor]]) -> Trace:
+        """Run one step again with some tensors replaced, and return the trace of that run.
+
+        `patch` maps inputs or outputs of the step's calls to a tensor of the same shape and dtype,
+        or to a function that is given a copy of the tensor. The model and the random state are
+        left as they were found. Raises `ReplayError` unless an unpatched run first gives the
+        recorded tensors.
+        """
+        __tracebackhide__ = True
+        from tracemodel.experiments.patch import patched_run
+
+        recording = self._live()
+        if not isinstance(patch, Mapping):
+            raise OptionError(f"patch must be a dictionary, not {type(patch).__name__}.")
+        for record in patch:
+            if not isinstance(record, TensorRecord):
+                raise OptionError(
+                    f"The keys of patch are tensors of this trace, such as trace[path].output, "
+                    f"not {type(record).__name__}."
+                )
+            if record._log is not self._log:
+                raise OptionError(
+                    f"A tensor in patch is of another trace ({record!r}). Take it from this one."
+                )
+        slots = {record._slot: replacement for record, replacement in patch.items()}
+        return patched_run(recording, slots, self._start_trace)
 
     def save(
         self,

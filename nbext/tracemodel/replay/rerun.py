@@ -52,7 +52,7 @@ from tracemodel.replay.changes import Baseline, is_plain_array
 from tracemodel.replay.copier import Uncopied, contains
 from tracemodel.replay.holders import leads_to
 from tracemodel.replay.modes import random_fingerprint
-from tracemodel.replay.objects import is_parameter
+from tracemodel.replay.objects import is_parameter, shallow_copy
 from tracemodel.replay.snapshot import Recording, Snapshot, by_name
 from tracemodel.replay.stage import Stage, on_private_stage
 from tracemodel.replay.state import History, State, restore, set_attribute
@@ -114,9 +114,10 @@ def rerun(
     that raises. Pass the result through `step.backup.rescue` if it is to outlast the stage.
     """
     __tracebackhide__ = True
-    session = None
+    session, log, patches = None, step.recording.log, step.recording.patches
+    operators = operators or any(log.site_of(row).kind == "op" for row, _ in patches)
     try:
-        if on_enter or on_exit:
+        if on_enter or on_exit or patches:
             session = Session(_RowFinder(step, on_enter, on_exit), operators=operators)
             # An interrupt can keep the `finally` below from running.
             Stage.current().local.add(intercept.detach, session)
@@ -151,7 +152,7 @@ def set_up(recording: Recording, row: int, *, everything: bool = False) -> Repla
 
     rebuilder = Rebuilder(recording.log, recording.parameters)
     borrow_random_state(snapshot.random, snapshot.drawn)
-    arguments = _thaw_arguments(snapshot, rebuilder)
+    arguments = thaw_arguments(snapshot, rebuilder)
     written = [history.written_weights for history, _ in snapshot.states]
     backup = preserve(
         *models, *rebuilder.borrowed, written_weights=set().union(*written) if written else None
@@ -225,7 +226,8 @@ def _unshared(item: Any) -> Any:
     return item.clone() if isinstance(item, nn.Parameter) else item
 
 
-def _thaw_arguments(snapshot: Snapshot, rebuilder: Rebuilder) -> Arguments:
+def thaw_arguments(snapshot: Snapshot, rebuilder: Rebuilder) -> Arguments:
+    """New copies of the step's arguments, as the step found them."""
     if isinstance(snapshot.arguments, str):
         raise ReplayError(snapshot.arguments)
     placeholder, reasons = torch.empty(0), []
@@ -271,6 +273,7 @@ class _RowFinder(Hook):
 
     def __init__(self, step: Replay, on_enter: OnCall | None, on_exit: OnCall | None) -> None:
         self._on_enter, self._on_exit = on_enter, on_exit
+        self._patches = step.recording.patches
         recording, snapshot, log = step.recording, step.snapshot, step.recording.log
         top = log.sites[snapshot.site]
         self._outside: _Name = ("", "") if snapshot.states else (top.model, top.path)
@@ -297,10 +300,15 @@ class _RowFinder(Hook):
                 call.note = self._names.get(id(subject), unregistered)
             if rows := self._rows[call.note, subject.type if call.is_operator else ""]:
                 call.row = rows.popleft()
+        # The call that is replayed is given its inputs as they were after the patch.
+        if self._patches and call.parent is not None:
+            replace_inputs(call, self._patches.get((call.row, Role.INPUT), {}))
         if self._on_enter is not None:
             self._on_enter(call)
 
     def exit(self, call: RunningCall) -> None:
+        if self._patches and call.error is None:
+            replace_outputs(call, self._patches.get((call.row, Role.OUTPUT), {}))
         if self._on_exit is not None and call.error is None:
             self._on_exit(call)
 
@@ -566,6 +574,32 @@ def outputs_of(call: RunningCall | Replay, result: object = None) -> dict[str, T
         args, kwargs = tuple(call.arguments.positional.values()), call.arguments.keywords
     is_module = isinstance(call.subject, nn.Module)
     return pytree.tensors_in(result if is_module else call.subject.written(args, kwargs, result))
+
+
+def replace_inputs(call: RunningCall, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
+    """For `on_enter`: pass the inputs of these names through their functions."""
+    if changes:
+        arguments = Arguments.of(call)
+        tensors = arguments.tensors()
+        for name in (name for name in changes if name in tensors):
+            if not arguments.replace(name, changes[name](tensors[name])):
+                raise ReplayError(f"The input {name} lies in a container that cannot be rebuilt.")
+        call.args, call.kwargs = tuple(arguments.positional.values()), arguments.keywords
+
+
+def replace_outputs(call: RunningCall, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
+    """The same for `on_exit`."""
+    tensors = outputs_of(call) if changes else {}
+    for name in (name for name in changes if name in tensors):
+        new = changes[name](tensors[name])
+        if call.is_operator and (call.subject.type.endswith("_") or call.output is None):
+            # The code goes on with the tensor that was written to, whatever is returned.
+            tensors[name].copy_(new)
+            continue
+        try:
+            call.output = pytree.replaced(call.output, name.partition(".")[2], new, shallow_copy)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise ReplayError(f"{name} lies in a container that cannot be rebuilt.") from error
 
 
 def differing(log: Log, row: int, role: Role, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -30,7 +30,7 @@ from tracemodel.capture.options import Options
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
-from tracemodel.log.schema import NONE, CallFlag
+from tracemodel.log.schema import NONE, CallFlag, Role
 from tracemodel.measure import device
 from tracemodel.measure.budget import Place
 from tracemodel.measure.meter import Meter
@@ -121,6 +121,8 @@ class Recording:
         self.snapshot_numbers = array("i")
         self.random_fingerprints = array("Q")
         """By row, like `snapshot_numbers`. 0 or missing where the call cannot have drawn."""
+        self.patches: dict[tuple[int, Role], dict[str, Callable[[Tensor], Tensor]]] = {}
+        """Of a patched run, by row, role and name: what replaces a tensor, in a replay too."""
         self.threads: int | None = None
         """How many torch computed with when the trace ended. That can change a sum's order."""
 

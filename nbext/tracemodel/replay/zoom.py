@@ -46,7 +46,7 @@ _MOST_CANDIDATES = 3
 
 def zoom(recording: Recording, row: int, trace: Callable[..., Tracing]) -> Trace:
     """`trace` is `tracemodel.trace`, which lies above this package."""
-    original, models = recording.log, _models_around(recording, row)
+    original, models = recording.log, models_around(recording, row)
     faults = faults_within(original, row)
     inner = [fault for fault in faults if not fault.outside]
 
@@ -73,8 +73,7 @@ def zoom(recording: Recording, row: int, trace: Callable[..., Tracing]) -> Trace
 
     (run, has_stand_ins, obstacle), caveat = verified_visit(recording, row, record)
     log = run._log
-    _name_like(run, original, row, models)
-    _continue_stacks(log, original.frames_of(original.calls[row].stack))
+    place_like(run, original, row, models)
     was_cut_short = row in original.failures and original.failures[row].interrupt
     differs = bool(log.calls) and not was_cut_short and _outcome(log, 0) != _outcome(original, row)
     if differs:
@@ -110,7 +109,7 @@ def _kept_weights(call: Replay) -> dict[int, Tensor]:
     return {key: twin for key, twin in call.changes.twins.items() if id(twin) in used}
 
 
-def _models_around(recording: Recording, row: int) -> list[Model]:
+def models_around(recording: Recording, row: int) -> list[Model]:
     """The call's own model first, then the others that ran in its step. Empty for an operator."""
     log = recording.log
     sites = [log.calls[call].site for call in (row, *recording.rows_with(row))]
@@ -118,8 +117,8 @@ def _models_around(recording: Recording, row: int) -> list[Model]:
     return list(dict.fromkeys(models)) if log.site_of(row).kind == "module" else []
 
 
-def _name_like(run: Trace, original: Log, row: int, models: list[Model]) -> None:
-    """Give the new trace the model names, paths, step and iteration of the original."""
+def place_like(run: Trace, original: Log, row: int, models: list[Model]) -> None:
+    """Give the new trace the model names, paths, step, iteration and stack of the original."""
     log, site, call = run._log, original.site_of(row), original.calls[row]
     names = {id(model.reference()): model.sites[0].model for model in models}
     assert run._recording is not None
@@ -136,6 +135,7 @@ def _name_like(run: Trace, original: Log, row: int, models: list[Model]) -> None
         log.calls.set(number, "step", call.step)
     if log.calls:
         log.calls.set(0, "ordinal", call.ordinal)
+    _continue_stacks(log, original.frames_of(call.stack))
 
 
 def _continue_stacks(log: Log, recorded: list[Frame]) -> None:

@@ -1,0 +1,134 @@
+"""The recorded step that an experiment starts from, and the proof that it still runs the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import starmap
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor
+
+from tracemodel.capture.hooks import RunningCall
+from tracemodel.findings.messages import at_step
+from tracemodel.log.errors import OptionError, ReplayError
+from tracemodel.log.schema import NONE, Role
+from tracemodel.log.wording import call_name
+from tracemodel.measure.tensors import fingerprint_of
+from tracemodel.replay.rerun import Replay, differing, outputs_of, rerun, set_up
+from tracemodel.replay.snapshot import Recording
+from tracemodel.replay.stage import on_private_stage
+from tracemodel.replay.verify import Globals, is_recorded_but_for_rounding, is_rounded
+
+ResultT = TypeVar("ResultT")
+
+
+class NotReproduced(ReplayError):
+    """A run of the step, with nothing changed, is not the recorded run."""
+
+
+def outermost_rows(recording: Recording) -> list[int]:
+    """The first recorded call of each outermost call of a module that can run again, in order."""
+    numbers = recording.snapshot_numbers
+    return [
+        snapshot.first_row
+        for number, snapshot in recording.snapshots.items()
+        if snapshot.states
+        and snapshot.first_row < len(numbers)
+        and numbers[snapshot.first_row] == number
+    ]
+
+
+def rows_of_step(recording: Recording, step: int | None) -> list[int]:
+    """The outermost calls of that step, or else the last call of each outermost module."""
+    log = recording.log
+    if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__")):
+        raise OptionError(f"step must be a whole number, not {step!r}.")
+    steps = log.calls.column("step")
+    if not len(steps):
+        raise ReplayError("No call was recorded, so there is nothing to run again.")
+    if step is not None and step not in steps:
+        first, last = int(steps.min()), int(steps.max())
+        known = f"is step {first}" if first == last else f"are steps from {first} to {last}"
+        raise OptionError(f"Step {step} was not recorded. There {known}.")
+    rows = [row for row in outermost_rows(recording) if step in (None, steps[row])]
+    if not rows:
+        # This raises the reason, if there is another than that no module ran.
+        recording.snapshot_of(len(steps) - 1 if step is None else int((steps == step).argmax()))
+        raise ReplayError("No module was recorded, so there is nothing to run again.")
+    latest = {recording.snapshots[recording.snapshot_numbers[row]].site: row for row in rows}
+    return sorted(latest.values())
+
+
+@on_private_stage
+def on_step(recording: Recording, row: int, action: Callable[[Replay], ResultT]) -> ResultT:
+    """Make the step with this call ready for `action`, and put everything back afterwards."""
+    __tracebackhide__ = True
+    with Globals(recording, row).rollback_on_error():
+        return action(set_up(recording, row, everything=True))
+
+
+class _Outcome(NamedTuple):
+    difference: str | None
+    """How the run first differs from the recorded one."""
+    outputs: dict[str, Tensor]
+    lost: list[str]
+    """The weights that the traced loop has changed since the step."""
+
+
+def reproduce(recording: Recording, row: int) -> bool:
+    """Raise `NotReproduced` unless the step with this call still gives the recorded tensors.
+
+    Returns whether it does so exactly. Kernels that vary from run to run give them but for
+    rounding.
+    """
+    first = on_step(recording, row, _run_unchanged)
+    if first.difference is None:
+        return True
+    snapshot = recording.snapshot_of(row)
+    advice = "Undo that change, or trace again."
+    cause = "Its weights or code have changed since the trace"
+    if first.lost:
+        cause = f"The traced loop has changed its weights since ({first.lost[0]})"
+        advice = "Trace one more forward pass, after the last update, and use that trace."
+    elif first.outputs:
+        second = on_step(recording, row, _run_unchanged).outputs
+        pairs = [(tensor, second.get(name, tensor)) for name, tensor in first.outputs.items()]
+        if any(fingerprint_of(tensor) != fingerprint_of(other) for tensor, other in pairs):
+            is_close = is_recorded_but_for_rounding(recording.log, snapshot.first_row, second)
+            if is_close is not False and all(starmap(is_rounded, pairs)):
+                return False
+            cause, advice = "It differs from run to run", 'check("determinism") shows where.'
+    raise NotReproduced(
+        f"The step no longer runs as it was recorded: {first.difference}. {cause}. {advice}"
+    )
+
+
+def _run_unchanged(step: Replay) -> _Outcome:
+    log, differences = step.recording.log, list[str]()
+    waiting = {row for row in step.rows if log.site_of(row).kind == "module"} - log.failures.keys()
+
+    def on_exit(call: RunningCall) -> None:
+        waiting.discard(call.row)
+        is_open = call.row != NONE and not differences
+        if is_open and differing(log, call.row, Role.OUTPUT, outputs_of(call)):
+            differences.append(f"{call_name(log, call.row)}{at_step(log, call.row)} differs")
+
+    failures = [log.failures[row] for row in step.rows if row in log.failures]
+    crashes = [failure.type for failure in failures if not failure.interrupt]
+    outputs: dict[str, Tensor] = {}
+    try:
+        outputs = outputs_of(step, step.backup.rescue(rerun(step, on_exit=on_exit)))
+        if step.rows[0] in log.failures and crashes:
+            differences.append(f"it no longer raises {crashes[0]}")
+    except ReplayError:
+        raise
+    except Exception as error:
+        if type(error).__name__ not in crashes:
+            differences.append(f"it raises {type(error).__name__}: {first_line(error)}")
+    differences += [f"{call_name(log, row)} is not called" for row in sorted(waiting)[:1]]
+    lost = [*step.changes.lost.values(), *step.changes.suspect.values()]
+    return _Outcome(next(iter(differences), None), outputs, lost)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
