@@ -28,7 +28,12 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("tracing", "No problem"), ("findings", "f32[4, 8]"), ("training", "never cleared")],
+    [
+        ("tracing", "No problem"),
+        ("findings", "f32[4, 8]"),
+        ("training", "never cleared"),
+        ("experiments", "batch_first=False"),
+    ],
 )
 def test_whole_examples_run(page, printed, capsys):
     text = (ROOT / "docs" / f"{page}.md").read_text()

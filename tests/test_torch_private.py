@@ -388,3 +388,23 @@ def test_operators_on_lists_and_the_layers_that_depend_on_the_mode():
     assert not torch_private.each_difference(parts, parts)[0].any()
     assert issubclass(torch.nn.SyncBatchNorm, torch_private.NORMS_WITH_STATISTICS)
     assert issubclass(torch.nn.AlphaDropout, torch_private.DROPOUTS)
+
+
+def test_every_custom_function_is_applied_through_one_base(monkeypatch):
+    bound_earlier = Probe.apply
+    monkeypatch.setattr(
+        torch_private.FUNCTION_BASE, "apply", classmethod(lambda *seen: seen), raising=False
+    )
+    assert bound_earlier(1, 2) == (Probe, 1, 2)
+
+
+def test_the_compiler_forgets_only_what_came_later():
+    earlier, later = (torch.compile(f, backend="eager") for f in (lambda x: -x, lambda x: x + 1))
+    earlier(torch.ones(2))
+    forget = torch_private.compiler_keeper()
+    later(torch.ones(2))
+    forget()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        earlier(torch.ones(2))
+        with pytest.raises(RuntimeError, match="recompile"):
+            later(torch.ones(2))

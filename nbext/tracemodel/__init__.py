@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tracemodel import compat
     from tracemodel.api.call import Call, TensorRecord
     from tracemodel.api.comparison import Comparison, compare
+    from tracemodel.api.report import Report
     from tracemodel.api.trace import Finding, Trace, load
     from tracemodel.api.tracing import trace
 
@@ -29,6 +30,7 @@ __all__ = [
     "Finding",
     "NonFiniteError",
     "ReplayError",
+    "Report",
     "TensorRecord",
     "TensorUnavailable",
     "Trace",
@@ -46,6 +48,7 @@ _HOMES = {
     **dict.fromkeys(("Call", "TensorRecord"), "api.call"),
     **dict.fromkeys(("Comparison", "compare"), "api.comparison"),
     **dict.fromkeys(("Finding", "Trace", "load"), "api.trace"),
+    "Report": "api.report",
     "trace": "api.tracing",
 }
 

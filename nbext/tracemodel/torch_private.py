@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import importlib
+import inspect
 import operator
 import pickle
 import re
@@ -426,6 +429,41 @@ def hooks_of(module: nn.Module) -> list[tuple[str, object]]:
 
 def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+"""`Function.apply` ends in `super().apply`, so an `apply` that is set here sees every call."""
+
+
+def isolated_compilation() -> dict[str, Any]:
+    """Options with which `torch.compile` spares the user's limit of recompilations, if it can."""
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if can_isolate else {}
+
+
+def compiler_keeper() -> Callable[[], None]:
+    """Returns a function that makes the compiler forget what it learns from now on.
+
+    What it adds to the cache of a function that it had compiled before cannot be taken out.
+    """
+    dynamo: Any = importlib.import_module("torch._dynamo")
+    codes, profile = dynamo.convert_frame.input_codes, dynamo.pgo
+    count, shapes = len(codes.seen), profile._CODE_STATE
+    counters = copy.deepcopy(dynamo.utils.counters)
+    # From the shapes that it has seen, it learns which to make dynamic.
+    profile._CODE_STATE = None
+
+    def forget() -> None:
+        profile._CODE_STATE = shapes
+        while len(codes.seen) > count:
+            if (code := codes.seen[-1]()) is not None:
+                _C._dynamo.eval_frame.reset_code(code)
+                codes.seen_ids.discard(id(code))
+            codes.seen.pop()
+        dynamo.utils.counters.clear()
+        dynamo.utils.counters.update(counters)
+
+    return forget
 
 
 def export_entry() -> tuple[object, str]:

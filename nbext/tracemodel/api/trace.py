@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from torch import Tensor, nn
 
 from tracemodel.api.call import Call, Calls, TensorRecord
+from tracemodel.api.report import Report
 from tracemodel.capture.hooks import unobserved
 from tracemodel.log import index
 from tracemodel.log.errors import (
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tracemodel.api.tracing import Tracing
+    from tracemodel.experiments.checks import OnProgress
     from tracemodel.formats.runs import LazyLogs
     from tracemodel.replay.results import Recomputer
     from tracemodel.replay.snapshot import Recording
@@ -264,6 +266,17 @@ class Trace(Displayable):
         slots = {record._slot: replacement for record, replacement in patch.items()}
         return patched_run(recording, slots, self._start_trace)
 
+    def check(self, *names: str, step: int | None = None) -> Report:
+        """Test the model for faults that no single run shows, by running a step again.
+
+        The checks are `"batch"`, `"causal"`, `"padding"`, `"determinism"`, `"gradients"` and
+        `"compile"`. With no name, all but `"compile"` run, and those that do not apply are skipped
+        with the reason. `step` is the last by default. The model and the random state are left as
+        they were found. Raises `ReplayError` unless the step still gives the recorded tensors.
+        """
+        __tracebackhide__ = True
+        return self._check(names, step)
+
     def save(
         self,
         path: str | os.PathLike[str],
@@ -315,6 +328,20 @@ class Trace(Displayable):
     def _log(self) -> Log:
         """For code that shows one log. Of several ranks, it is the one the verdict is about."""
         return self._run.log(self._rank)
+
+    def _check(
+        self, names: Sequence[str], step: int | None, tell: OnProgress | None = None
+    ) -> Report:
+        __tracebackhide__ = True
+        from tracemodel.experiments.checks import run_checks
+
+        results = run_checks(self._live(), names, step, tell)
+        findings = [
+            Finding(result.check, Call(self, result.row), "\n".join(result.lines))
+            for result in results
+            if result.status == "failed"
+        ]
+        return Report(results, findings, names)
 
     def _live(self) -> Recording:
         if self._recording is None:

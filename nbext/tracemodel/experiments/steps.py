@@ -56,7 +56,19 @@ def rows_of_step(recording: Recording, step: int | None) -> list[int]:
         recording.snapshot_of(len(steps) - 1 if step is None else int((steps == step).argmax()))
         raise ReplayError("No module was recorded, so there is nothing to run again.")
     latest = {recording.snapshots[recording.snapshot_numbers[row]].site: row for row in rows}
-    return sorted(latest.values())
+    *earlier, last = sorted(latest.values())
+    # A model that was freed since is left out, unless it is the last.
+    numbers = recording.snapshot_numbers
+    rows = [*(row for row in earlier if None not in recording.snapshots[numbers[row]].models), last]
+    inner = {
+        id(recording.module_at(log.calls[call].site))
+        for row in rows
+        for call in recording.rows_with(row)
+        if log.calls[call].site != recording.snapshot_of(row).site
+        and recording.module_at(log.calls[call].site) is not recording.snapshot_of(row).subject
+    }
+    # A layer that was also called by itself is checked within its model.
+    return [row for row in rows if id(recording.snapshot_of(row).subject) not in inner] or rows
 
 
 @on_private_stage

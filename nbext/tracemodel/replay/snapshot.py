@@ -408,6 +408,10 @@ class SnapshotHook(Hook):
         recording, model = self._recording, member.model.reference()
         *guests, own = (history for history, _ in snapshot.states)
         is_kept = own.kept is not None and not member.path
+        # A layer that is called by itself must not displace the model that it is a part of.
+        whole = self._histories.get(id(recording.kept_model))
+        if whole and whole.latest and whole.module is recording.kept_model is not model:
+            is_kept |= id(model) in whole.latest.tree.identities
         if model is not None and not is_kept and not self._is_held(own, model):
             recording.kept_model, recording.kept_guests = model, []
         heavy = [guest for guest in guests if guest.kept is None]

@@ -1,0 +1,259 @@
+"""The second half of the check `causal`: decoding with a cache equals decoding without.
+
+The steps that share a cache are a `Decoding`. Its first step, given the inputs of all the steps at
+once, is the run without a cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from tracemodel.experiments.causes import describe, why_cache_differs
+from tracemodel.experiments.inputs import CACHE, POSITIONS, STATE, Inputs
+from tracemodel.experiments.locate import Fault, Omission, amount
+from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
+from tracemodel.experiments.steps import outermost_rows, reproduce
+from tracemodel.experiments.trials import Probe, Trial
+from tracemodel.log.errors import ReplayError
+from tracemodel.log.schema import CallFlag
+from tracemodel.measure.tensors import fingerprint_of
+from tracemodel.replay.rerun import Replay
+from tracemodel.replay.state import held_by
+
+_MOST_REFILLED = 9
+_REORDERED = "the cache was changed before step {}, as by a beam search"
+
+
+@dataclass
+class Decoding:
+    steps: list[Bench]
+    """The first takes the prompt, and each of the others goes on from the one before."""
+    name: str
+    """The input that holds the new positions."""
+    axis: int
+
+    @classmethod
+    def up_to(cls, last: Bench) -> Decoding | None:
+        """`None` if the step does not go on from an earlier one."""
+        if not _has_cache(last, is_loose=True):
+            return None
+        try:
+            inputs = Inputs(last)
+            names = list(filter(inputs.is_decoders, inputs.sequences)) or inputs.sequences
+        except Skipped:
+            return None
+        if not names or (axis := inputs.sequence_axis(names[0])) is None:
+            return None
+        recording, decoding = last.recording, cls([last], names[0], axis)
+        earlier = [
+            recording.snapshot_of(row) for row in outermost_rows(recording) if row < last.row
+        ]
+        for snapshot in reversed(earlier):
+            if snapshot.site != last.snapshot.site:
+                continue
+            bench = Bench(recording, snapshot.first_row, last.tick)
+            if not decoding._goes_before(bench):
+                break
+            decoding.steps.insert(0, bench)
+            if decoding._length(bench) > decoding._length(last):
+                break
+            if not _has_cache(bench, is_loose=True):
+                break
+        has_prompt = decoding._length(decoding.steps[0]) > decoding._length(last)
+        is_decoding = len(decoding.steps) > 1 and (has_prompt or _has_cache(last, is_loose=False))
+        return decoding if is_decoding else None
+
+    @cached_property
+    def first(self) -> Bench:
+        """The first step, once it is known to run as recorded."""
+        try:
+            reproduce(self.steps[0].recording, self.steps[0].row)
+        except ReplayError:
+            raise Skipped("the step that began the cache no longer runs as recorded") from None
+        return self.steps[0]
+
+    def check(self) -> Fault | list[str]:
+        steps, omitted = self._steady_steps()
+        good, bad = 0, len(steps) - 1
+        trial = self._trial(steps)
+        if not trial.is_over(error := self._error(trial)):
+            span = f"steps {_number(steps[0])} to {_number(steps[-1])}"
+            return [f"Decoding {span} with the cache gives what one run without it does.", *omitted]
+        while bad - good > 1:
+            # Most faults show at the first step that uses the cache.
+            middle = (good + bad) // 2 if good else 1
+            attempt = self._trial(steps[: middle + 1])
+            if attempt.is_over(found := self._error(attempt)):
+                bad, trial, error = middle, attempt, found
+            else:
+                good = middle
+        bench = steps[bad]
+        if not bench.cache and not self._is_passed_on(steps[good].left_behind(), bad):
+            raise Skipped(_REORDERED.format(_number(bench)))
+        culprit = trial.culprit(error)
+        total = sum(map(self._length, self.steps[: bad + 1]))
+        mended = [name for name in bench.inputs if self._stands_still(name, bad)]
+        return describe(
+            bench,
+            culprit,
+            "Decoding with the cache differs from decoding without",
+            f"its input {mended[0]} does not go on from the step before"
+            if mended
+            else why_cache_differs(culprit),
+            f"Against one run over all {total} positions, the new ones agree on the way in and "
+            f"differ{amount(culprit.error)} on the way out.",
+        )
+
+    def _steady_steps(self) -> tuple[list[Bench], list[Omission]]:
+        """A cache that was filled in half precision or under dropout has to be filled anew."""
+        steps = [self.first]
+        if not (self.first.has_halves or self.first.flags & CallFlag.TRAINING):
+            return self.steps, []
+        reason = "only so many are run again in float32"
+        for number, recorded in enumerate(self.steps[1:_MOST_REFILLED], start=1):
+            bench = Bench(recorded.recording, recorded.row, recorded.tick)
+            bench.is_coarse = self.first.is_coarse
+            bench.cache = steps[-1].left_behind()
+            if not self._is_passed_on(bench.cache, number):
+                reason = _REORDERED.format(_number(bench))
+                break
+            steps.append(bench)
+        if len(steps) == 1:
+            raise Skipped(reason)
+        omitted = Omission(f"The later steps were left out of causal, because {reason}.")
+        return steps, [omitted] * (len(steps) < len(self.steps))
+
+    def _length(self, bench: Bench) -> int:
+        return bench.inputs[self.name].shape[self.axis]
+
+    def _goes_before(self, bench: Bench) -> bool:
+        later = self.steps[0]
+        ours, theirs = bench.inputs.get(self.name), later.inputs[self.name]
+        if ours is None or ours.dim() != theirs.dim():
+            return False
+        sizes = enumerate(zip(ours.shape, theirs.shape, strict=True))
+        # A counter such as `start_pos` falls when another sequence begins.
+        before, after = bench.arguments.named(), later.arguments.named()
+        counters = (name for name in before if type(before[name]) is type(after.get(name)) is int)
+        return all(a == b or axis == self.axis for axis, (a, b) in sizes) and all(
+            before[name] <= after[name] for name in counters if POSITIONS.search(name)
+        )
+
+    def _error(self, trial: Trial) -> float:
+        try:
+            return trial.measure()[0]
+        except RunFailed as reason:
+            raise Skipped(f"given all positions at once {reason}") from None
+
+    def _trial(self, steps: list[Bench]) -> Trial:
+        first, bench = steps[0], steps[-1]
+        new, total = self._length(bench), sum(map(self._length, steps))
+        cached = Variation(in_eval=True)
+        if bench.run(cached).drawn:
+            raise Skipped("the model draws random numbers in eval mode")
+        joined = {name: self._joined(name, steps) for name in first.inputs if _is_new(name, first)}
+        # A result that is pooled over the new positions is another without the cache.
+        probe = Probe.of(bench.run(cached), lambda shape: new == 1 or new in shape[:-1])
+        if probe is None:
+            raise Skipped("no result has an axis for the positions")
+        probe = Probe(probe.key, probe.names[:1])
+        reference = first, Variation(joined, in_eval=True)
+        return Trial(bench, cached, partial(_newest, new, total), probe, False, reference)
+
+    def _joined(self, name: str, steps: list[Bench]) -> Tensor:
+        """What the first step's input would be for all the positions at once."""
+        if any(name not in bench.inputs for bench in steps):
+            raise Skipped(f"only some steps are given {name}")
+        parts, lengths = [bench.inputs[name] for bench in steps], list(map(self._length, steps))
+        first, last = parts[0], parts[-1]
+        if name == self.name:
+            return torch.cat(parts, self.axis)
+        is_constant = all(fingerprint_of(part) == fingerprint_of(first) for part in parts)
+        for axis in reversed(range(first.dim())):
+            sizes = [part.shape[axis] for part in parts]
+            if sizes == lengths and POSITIONS.search(name):
+                for number in range(1, len(parts)):
+                    # Positions that start anew at each step are the fault, not the reference.
+                    behind = parts[number - 1].narrow(axis, -1, 1) - parts[number].narrow(
+                        axis, 0, 1
+                    )
+                    if (behind >= 0).all():
+                        parts[number] = parts[number] + behind + 1
+                return torch.cat(parts, axis)
+            is_alike = all(
+                part.numel() * lengths[0] == first.numel() * n
+                for part, n in zip(parts, lengths, strict=True)
+            )
+            if sizes == lengths and is_alike and not is_constant:
+                return torch.cat(parts, axis)
+            if first.dim() == 2 and sizes[-1] - sizes[0] == sum(lengths[1:]):
+                return last
+        if not is_constant:
+            raise Skipped(f"it cannot be told what {name} would be without the cache")
+        return first
+
+    def _stands_still(self, name: str, step: int) -> bool:
+        before, now = (self.steps[number].inputs.get(name) for number in (step - 1, step))
+        if not POSITIONS.search(name) or before is None or now is None or not now.dim():
+            return False
+        return bool((now[..., 0] <= before[..., -1]).all())
+
+    def _is_passed_on(self, left: dict[int, Tensor], number: int) -> bool:
+        """Whether that step is given its cache as the step before `left` it."""
+        bench = self.steps[number]
+        passed = {name: item for name, item in bench.arguments.named().items() if _is_state(name)}
+
+        def given(step: Replay) -> set[int]:
+            tensors = tensors_within(passed=passed, model=held_by(step.subject.named_modules()))
+            return {fingerprint_of(t) for t in tensors.values() if t.is_floating_point()}
+
+        # A model that keeps its own cache begins another sequence by going back.
+        if not passed and any(self._stands_still(name, number) for name in bench.inputs):
+            return False
+        return bench.on_step(given) <= left.keys()
+
+
+def _number(bench: Bench) -> int:
+    return bench.log.calls[bench.row].step
+
+
+def _is_state(name: str) -> bool:
+    return bool((CACHE.search(name) or STATE.search(name)) and not POSITIONS.search(name))
+
+
+def _is_new(name: str, bench: Bench) -> bool:
+    """Whether the input is one that each step brings, as opposed to its cache."""
+    return name == next(iter(bench.inputs)) or not _is_state(name.partition(".")[0])
+
+
+def _has_cache(bench: Bench, *, is_loose: bool) -> bool:
+    """Whether it is given a filled cache, or its model keeps one. `is_loose` admits any state."""
+    first, is_cache = next(iter(bench.inputs), None), _is_state if is_loose else CACHE.search
+    passed = {
+        name: item
+        for name, item in bench.arguments.named().items()
+        if name != first and is_cache(name) and not POSITIONS.search(name)
+    }
+    kept = (".".join(key) for history, _ in bench.snapshot.states for key in history.changed)
+    has_entries = any(t.numel() > 1 for t in tensors_within(passed=passed).values())
+    return has_entries or any(map(CACHE.search, kept))
+
+
+def _newest(
+    new: int, total: int, reference: Tensor, other: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A `View` of the last `new` positions of the run without a cache."""
+    if reference.dim() != other.dim():
+        return
+    for axis, (ours, theirs) in enumerate(zip(reference.shape, other.shape, strict=True)):
+        if (ours, theirs) == (total, new):
+            reference = reference.narrow(axis, -new, new)
+        elif axis == 0 and ours > theirs > 0 and ours * new == theirs * total:
+            reference = torch.unflatten(reference, 0, (-1, total))[:, -new:].flatten(0, 1)
+    if reference.shape == other.shape:
+        yield reference, other
