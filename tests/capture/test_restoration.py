@@ -131,7 +131,7 @@ def test_traces_may_end_in_any_order():
 
 def test_a_fault_of_ours_becomes_a_notice(monkeypatch):
     model = models.mlp()
-    monkeypatch.setattr(kernels, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(kernels, "moments_in", lambda *_: 1 / 0)
     with tracemodel.trace() as run:
         output = model(X)
     assert_identical(output, model(X))

@@ -6,7 +6,7 @@ import dis
 import inspect
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
@@ -54,6 +54,8 @@ class ModuleKind:
     """Its fields with `repr=False`, if it is a dataclass."""
     may_draw: bool
     """Whether it could draw random numbers, which most of torch's layers never do."""
+    texts: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By name and repr, how a site shows each setting of theirs that is no number."""
 
 
 class ModuleKinds(dict[type, ModuleKind]):
@@ -78,7 +80,10 @@ def site_of(module: nn.Module, kind: ModuleKind, model: str, path: str) -> Site:
         if type(item) in _NUMBERS and not is_secret_number(name):
             settings[name] = repr(item)
         elif type(item) in _SETTING_TYPES or _is_short_tuple(item):
-            settings[name] = forms.render(Flattened().add(name, item), {})
+            key = name, repr(item)
+            if key not in kind.texts:
+                kind.texts[key] = forms.render(Flattened().add(name, item), {})
+            settings[name] = kind.texts[key]
     for name in kind.unlisted and kind.unlisted & settings.keys():
         settings[name] = forms.hidden_form("unlisted", settings[name])
     if "-inf" in settings.values() or (kind.logged and _are_indicators(module, kind.logged)):

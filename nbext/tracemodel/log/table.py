@@ -66,6 +66,8 @@ class Table(Generic[RowT]):
         return self._row_type._make(self._struct.unpack_from(self._data, row * self._size))
 
     def pack(self) -> None:
+        if not (self.new_rows or self.new_cells):
+            return
         with self._lock:
             cells, rows = self.new_cells[:], self.new_rows[:]
             data, count = b"".join(starmap(self._struct.pack, rows)), len(rows)
@@ -111,8 +113,12 @@ class Table(Generic[RowT]):
     def update(self, rows: NDArray[np.intp], columns: Mapping[str, NDArray[Any]]) -> None:
         """Fill in some columns of many rows."""
         with self._lock:
-            for name, cells in columns.items():
-                self._rows()[name][rows] = cells
+            view = self._rows()
+            try:
+                for name, cells in columns.items():
+                    view[name][rows] = cells
+            finally:
+                del view
             self._edits += 1
 
     def column(self, name: str) -> NDArray[Any]:

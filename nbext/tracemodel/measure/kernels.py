@@ -13,7 +13,7 @@ import importlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tracemodel import torch_private
 from tracemodel.log.store import memory_of
 from tracemodel.measure import device, torch_kernel
 from tracemodel.measure.moments import Moments, Rows
@@ -44,11 +45,15 @@ def moments_of(rows: Tensor) -> Rows:
     return next(kernel for kernel in KERNELS.values() if kernel.takes(rows)).run(rows)
 
 
-def moments_of_buffers(buffers: Collection[bytes], dtype: torch.dtype) -> Rows:
-    """For real tensors of one size."""
-    return moments_of(
-        torch.frombuffer(bytearray().join(buffers), dtype=dtype).view(len(buffers), -1)
-    )
+def moments_in(memory: bytearray | memoryview, dtype: torch.dtype, count: int) -> Rows:
+    """For so many tensors of one size, of one of `device.MEASURED_DTYPES`. It needs no guard.
+
+    Right after a large layer the caches are cold, and making a tensor costs more than Numba's pass.
+    """
+    if _work_done[dtype] > WORTH_COMPILING and dtype is not torch.float64 and numba_for(dtype):
+        return _by_numba(memory, dtype, count)
+    with torch_private.no_dispatch():
+        return moments_of(torch.frombuffer(memory, dtype=dtype).view(count, -1))
 
 
 def _takes_numba(rows: Tensor) -> bool:
@@ -60,10 +65,14 @@ def _takes_numba(rows: Tensor) -> bool:
 
 
 def _run_numba(rows: Tensor) -> Rows:
-    kernel, moments = numba_for(rows.dtype), np.zeros((len(rows), len(Moments._fields)))
-    words = np.frombuffer(memory_of(rows), kernel.WORDS[rows.dtype])
-    kernel.fill(words.reshape(len(rows), -1), moments)
+    moments = _by_numba(memory_of(rows), rows.dtype, len(rows))
     return torch_kernel.mend_extremes(moments, rows) if rows.dtype is torch.float64 else moments
+
+
+def _by_numba(memory: bytearray | memoryview, dtype: torch.dtype, count: int) -> Rows:
+    kernel, moments = numba_for(dtype), np.zeros((count, len(Moments._fields)))
+    kernel.fill(np.frombuffer(memory, kernel.WORDS[dtype]).reshape(count, -1), moments)
+    return moments
 
 
 @cache

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from tracemodel.log.store import (
 )
 from tracemodel.measure import device, kernels, tensors
 from tracemodel.measure.budget import Keeper, Place
-from tracemodel.measure.moments import summary_columns
+from tracemodel.measure.moments import summary_columns, summary_of
 from tracemodel.measure.transit import LARGEST_COPIED, Arrivals, InTransit
 
 
@@ -243,14 +244,17 @@ class Meter:
 
     def _measure_large(self, tensor: Tensor, dense: Dense, place: Place | None) -> int:
         """A tensor that is known costs only its hash."""
-        key = dense.signature, fingerprint_bytes(memory_at(tensor.data_ptr(), dense.size))
+        memory = memory_at(tensor.data_ptr(), dense.size)
+        key = dense.signature, fingerprint_bytes(memory)
         value = self._recent.get(key)
-        if value is not None and (place is None or self._renew(value, place)):
+        if value is None:
+            value = self._add(key, lambda: summary_of(kernels.moments_in(memory, tensor.dtype, 1)))
+        if value in self._non_finite:
             self._count(value)
-            return value
-        with torch_private.no_dispatch():
-            content = tensors.Content(self._log.signatures[key[0]], {"data": tensor.detach()})
-            return self._add(key, content, place, owned=False)
+        if place is not None and not self._renew(value, place):
+            with torch_private.no_dispatch():
+                self._keep(value, {"data": tensor.detach()}, place, owned=False)
+        return value
 
     def _measure_other(self, tensor: Tensor, place: Place | None) -> int:
         dense = self._signatures.dense(tensor)
@@ -273,7 +277,12 @@ class Meter:
         if tensors.stays_on_device(content):
             return self._measure_on_device(content.parts["data"], signature, place)
         content, owned = _staged(content)
-        return self._add((signature, tensors.fingerprint_content(content)), content, place, owned)
+        key = signature, tensors.fingerprint_content(content)
+        if (value := self._recent.get(key)) is None:
+            value = self._add(key, partial(tensors.summarize, content))
+        self._count(value)
+        self._keep(value, content.parts, place, owned)
+        return value
 
     def _measure_on_device(self, tensor: Tensor, signature: int, place: Place | None) -> int:
         value = self._log.values.append(signature, 0, NONE, *_UNKNOWN)
@@ -301,22 +310,14 @@ class Meter:
         self._copied_bytes += tensor.nbytes
         return True
 
-    def _add(self, key: _Key, content: tensors.Content, place: Place | None, owned: bool) -> int:
-        value = self._recent.get(key)
-        if value is None:
-            original = self._originals.get(self._elements_key(key))
-            summary = (
-                tensors.summarize(content) if original is None else self._log.summary_of(original)
-            )
-            value = self._append(key, summary)
-            self._note_non_finite(value, summary)
-            self._share(value, key)
-        self._count(value)
-        self._keep(value, content.parts, place, owned)
-        return value
-
-    def _append(self, key: _Key, summary: tuple[float, ...]) -> int:
-        value = self._recent[key] = self._log.values.append(key[0], key[1], NONE, *summary)
+    def _add(self, key: _Key, summarize: Callable[[], Summary]) -> int:
+        original, table = self._originals.get(self._elements_key(key)), self._log.values
+        summary = summarize() if original is None else self._log.summary_of(original)
+        value = table.packed + len(table.new_rows)
+        table.new_rows.append((*key, NONE, *summary))
+        self._recent[key] = value
+        self._note_non_finite(value, summary)
+        self._share(value, key)
         return value
 
     def _elements_key(self, key: _Key) -> tuple[object, ...]:
@@ -344,9 +345,8 @@ class Meter:
         shape, kept_shape = (self._log.signature_of(number).shape for number in (value, original))
         try:
             if shape != kept_shape and isinstance(source, dict):
-                source = {
-                    "data": source["data"].reshape([length or 0 for length in kept_shape or ()])
-                }
+                lengths = [length or 0 for length in kept_shape or ()]
+                source = {"data": source["data"].reshape(lengths)}
             self.keeper.offer(original, source, place, owned=owned)
         except (MemoryError, RuntimeError) as error:
             self._log.notify(f"A tensor could not be copied, so it was not kept: {error}")
@@ -373,12 +373,14 @@ class Meter:
         for number, waiting in self._unsummarized.items():
             signature = self._log.signatures[number]
             batches[signature.dtype, signature.numel].update(waiting)
-        for (dtype, _), batch in batches.items():
-            with torch_private.no_dispatch():
-                moments = kernels.moments_of_buffers(batch.values(), dtype_named(dtype))
-            values, columns = np.fromiter(batch, np.intp, len(batch)), summary_columns(moments)
-            self._log.values.update(values, columns)
-            self._note_non_finite_among(values, columns)
+        moments = [
+            kernels.moments_in(bytearray().join(batch.values()), dtype_named(dtype), len(batch))
+            for (dtype, _), batch in batches.items()
+        ]
+        values = np.fromiter(chain.from_iterable(batches.values()), np.intp)
+        columns = summary_columns(np.concatenate(moments))
+        self._log.values.update(values, columns)
+        self._note_non_finite_among(values, columns)
         self._unsummarized.clear()
 
     def _offer_seen(self, place: Place | None, copies: dict[int, bytes]) -> None:
