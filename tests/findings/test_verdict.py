@@ -80,7 +80,7 @@ def test_a_pattern_that_matches_nothing(options, nearest):
 
 @pytest.mark.parametrize("size", [9, 9000])
 def test_a_failed_measurement(size, monkeypatch):
-    monkeypatch.setattr(kernels, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(kernels, "moments_in", lambda *_: 1 / 0)
     with tracemodel.trace() as run:
         Apply(torch.log)(torch.randn(size))
     assert "could not be read" in run.verdict
