@@ -14,17 +14,16 @@ from functools import lru_cache
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from tracemodel import torch_private
 from tracemodel.capture import modules
 from tracemodel.capture.stacks import is_hidden
+from tracemodel.log.schema import is_torchs_file
 
 UNKNOWN = object()
 """The value of a name that could not be looked up."""
 
-_TORCH_FOLDER = torch.__path__[0]
 DEEPEST_HELPER = 2
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -41,7 +40,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 def is_users(file: str) -> bool:
     """Whether the file is neither torch's nor ours. Other libraries count as the user's."""
-    return not (is_hidden(file) or file.startswith(_TORCH_FOLDER))
+    return not (is_hidden(file) or is_torchs_file(file))
 
 
 def lookup(dotted: str, variables: Mapping[str, Any]) -> tuple[str, object]:

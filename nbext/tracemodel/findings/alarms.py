@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
 from tracemodel.findings.messages import cite
 from tracemodel.log.log import Log
 from tracemodel.log.loop import Iteration, Layer, Weight
-from tracemodel.log.schema import NONE, CallId
+from tracemodel.log.schema import NONE, CallId, is_torchs_file
 from tracemodel.log.wording import dotted
 
 ENOUGH = 3
 """In how many iterations a fault of the loop's structure must show before it is reported."""
 _MOST_NAMED = 3
-_TORCH_FOLDER = torch.__path__[0] + os.sep
 
 Words: TypeAlias = Callable[[], Sequence[str]]
 """One sentence, and then details. It is called again once the models have their last names."""
@@ -64,7 +61,7 @@ class LoopDetector:
     def line(self, verb: str, stack: int) -> list[str]:
         """The user's line of a stack, as a list of at most one line of a message."""
         frames = self.log.frames_of(stack)
-        return cite(self.log, verb, [f for f in frames if not f.file.startswith(_TORCH_FOLDER)])
+        return cite(self.log, verb, [f for f in frames if not is_torchs_file(f.file)])
 
     def namer(self, call: int, otherwise: str = "the model") -> Callable[[], str]:
         """Gives the name of the call's module, even after the call has left the log."""

@@ -8,8 +8,6 @@ from itertools import combinations
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import torch
-
 from tracemodel.findings import backward, memory, ranges
 from tracemodel.findings.messages import at_step, between, cite, source_line
 from tracemodel.log.causes import Evidence, OutOfMemory, OutOfRange
@@ -20,10 +18,10 @@ from tracemodel.log.schema import (
     NONE,
     Failure,
     FindingRow,
-    Frame,
     Gap,
     Role,
     Signature,
+    is_torchs_file,
 )
 from tracemodel.log.wording import call_name, tensor_type
 
@@ -114,19 +112,16 @@ def _finding(log: Log, call: int, failure: Failure | None) -> FindingRow[Failure
         reason, *details = _explained(log, NONE, cause.evidence)
         function = cause.function + "()" * (cause.function != "indexing")
         function = function if cause.function else "The code outside the modules"
+        frames = [frame for frame in log.frames_of(failure.stack) if not is_torchs_file(frame.file)]
         lines = [
             f"{function} raised {failure.type}{at_step(log, log.root_of(cause.latest))}: {reason}.",
             *details,
             f"{failure.type}: {_first_line(failure)}",
-            *cite(log, "At", [one for one in log.frames_of(failure.stack) if not _is_torchs(one)]),
+            *cite(log, "At", frames),
         ]
         return FindingRow("exception", call, cause.position, failure, tuple(lines))
     lines = _describe_crash(log, call, failure) if failure else _describe_failed_kernel(log, call)
     return FindingRow("exception", call, _slots_before_end(log, call), failure, tuple(lines))
-
-
-def _is_torchs(frame: Frame) -> bool:
-    return frame.file.startswith(torch.__path__[0])
 
 
 def _explained(log: Log, call: int, evidence: Evidence) -> list[str]:

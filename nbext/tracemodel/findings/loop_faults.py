@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from tracemodel.findings.messages import cite, holding, ignored_targets, operator_of, ranges
 from tracemodel.log.log import Log
-from tracemodel.log.schema import NONE, Frame, Gap, LoopFault, is_users_file
+from tracemodel.log.schema import NONE, Frame, Gap, LoopFault, is_torchs_file, is_users_file
 from tracemodel.log.wording import call_name, count, dotted, number, tensor_type
 
 _REASONS = {
@@ -35,7 +33,6 @@ _MENDS = {
     "unskipped": "Call scaler.step(optimizer), and change no gradient after scaler.unscale_().",
 }
 _MENDS["small_eps"] = _MENDS["no_eps"]
-_TORCH_FOLDER = torch.__path__[0] + os.sep
 _UNRECORDED = (Gap.MAX_CALLS, Gap.STEPS, Gap.SELECTION, Gap.OTHER_MODELS)
 _ROLES = {"sub": "target", "rsub": "target", "mul": "factor", "add": "term"}
 _OF_OPERANDS = ("output", "target", "constant", "weight", "unknown")
@@ -55,7 +52,7 @@ def is_about(log: Log, fault: LoopFault, call: int) -> bool:
 def callers_of(log: Log, fault: LoopFault) -> list[Frame]:
     """Without torch's frames, since an optimizer may run a closure from several of its lines."""
     frames = log.frames_of(fault.stack)
-    return [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
+    return [frame for frame in frames if not is_torchs_file(frame.file)]
 
 
 def describe(log: Log, fault: LoopFault) -> list[str]:

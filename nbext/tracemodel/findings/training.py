@@ -67,7 +67,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "lost_update": (),
     "frozen_statistics": (),
     "evaluated_in_train": (),
-    "kept_graphs": ("kept_graphs",),
+    "kept_graphs": (),
 }
 """The kinds of warning, the likeliest cause first, each with the kinds that are its symptoms."""
 _MOST_ASIDES = 2

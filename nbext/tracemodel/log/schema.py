@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, IntFlag
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+import torch
+
 if TYPE_CHECKING:
     from tracemodel.log.causes import Cause
 
@@ -18,6 +20,7 @@ SOME = 1 << 62
 """A count that is known only to be above zero, as in another tool's dump."""
 MOST_FINDINGS = 100
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_TORCH = torch.__path__[0] + os.sep
 
 EvidenceT = TypeVar("EvidenceT")
 
@@ -441,6 +444,10 @@ class Frame:
 def is_users_file(path: str) -> bool:
     """As opposed to one of Python's or of an installed package."""
     return not path.startswith((*_LIBRARIES, "<frozen"))
+
+
+def is_torchs_file(path: str) -> bool:
+    return path.startswith(_TORCH)
 
 
 def modified_at(file: str) -> int | None:
