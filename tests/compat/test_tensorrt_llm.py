@@ -24,7 +24,9 @@ def _nothing_stays_patched(tmp_path, monkeypatch):
 
 
 def test_the_public_names():
-    assert sorted(name for name in vars(compat) if not name.startswith("_")) == compat.__all__
+    assert sorted(name for name in vars(compat) if not name.startswith("_")) == sorted(
+        compat.__all__
+    )
 
 
 def test_tensors_go_to_a_rank_folder_that_load_opens(tmp_path):
@@ -197,3 +199,116 @@ def test_a_failed_save_does_not_lose_the_trace(tmp_path):
     with pytest.raises(TraceFormatError) as caught:
         disable_debug()
     assert len(caught.value.trace.calls) == 4
+
+
+class Gate(nn.Module):
+    def forward(self, hidden, pair):
+        return hidden * pair[0], {"skipped": hidden}
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.gate = nn.Sequential(nn.Linear(2, 2)), Gate()
+
+    def forward(self, x):
+        return self.gate(self.body(x), [x + 1, x + 2])[0]
+
+
+def dumped(folder):
+    return {file.name: torch.load(file).tolist() for file in folder.glob("*.pt")}
+
+
+def test_the_tensor_files_have_tensorrt_llms_names(tmp_path):
+    model, x = Gated(), torch.randn(2)
+    with debug_mode(model):
+        y = model(x)
+    hidden = model.body(x)
+    given = {"hidden": hidden, "pair": x + 1, "2": x + 2}
+    expected = {f"2.Gate-input.{label}": tensor for label, tensor in given.items()}
+    expected |= {f"2.Gate-output.{label}": tensor for label, tensor in (given | {"3": y}).items()}
+    for place in "1.Sequential", "1.Sequential-1.Linear":
+        expected |= {f"{place}-input.input": x, f"{place}-output.input": x}
+        expected[f"{place}-output.1"] = hidden
+    expected = {f"{name}.pt": tensor.tolist() for name, tensor in expected.items()}
+    assert dumped(tmp_path / "data_dump/rank0") == expected
+
+
+def test_a_script_may_make_its_own_context_and_hooks(tmp_path):
+    model, x = Gated(), torch.randn(2)
+    with debug_mode(model, "ours"):
+        model(x)
+    compat.set_current_debug_ctx(context := compat.DebuggerContext("own"))
+    for part in list(model.modules())[1:]:
+        before = part.register_forward_pre_hook(compat.pre_forward, with_kwargs=True)
+        after = part.register_forward_hook(compat.after_forward, with_kwargs=True)
+        context.forward_pre_hook_handles[part], context.forward_hook_handles[part] = before, after
+    compat.register_tensor_dump_hook()
+    model(x)
+    assert (context.layer_names, context.layer_inner_counter) == ([], [2])
+    assert [action for _, action in context.get_after_forward_action()] == [compat.dump_tensor]
+    assert disable_debug() is None
+    assert dumped(context.log_folder) == dumped(tmp_path / "ours/rank0")
+    assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.modules())
+    with pytest.raises(TracemodelError, match="not enabled"):
+        compat.register_tensor_dump_hook()
+
+
+def test_a_dump_of_tensorrt_llms_is_set_aside_once(tmp_path):
+    folder = tmp_path / "data_dump/rank0"
+    folder.mkdir(parents=True)
+    torch.save(torch.zeros(1), folder / "1.Linear-input.input.pt")
+    with pytest.warns(UserWarning, match="replaced-1") as caught:
+        for _ in range(2):
+            with debug_mode(models.mlp()) as model:
+                model(torch.ones(8))
+    assert len(caught) == 1
+    assert dumped(folder / "replaced-1") == {"1.Linear-input.input.pt": [0]}
+    assert dumped(folder)["1.Linear-input.input.pt"] == [1] * 8
+
+
+def test_a_tensor_that_cannot_be_saved_does_not_end_the_run():
+    with pytest.warns(UserWarning, match=r"no \.pt file"), debug_mode(models.mlp()) as model:
+        assert torch.vmap(model)(torch.ones(3, 8)).shape == (3, 2)
+
+
+def test_each_process_of_mpirun_has_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("OMPI_COMM_WORLD_RANK", rank)
+        with debug_mode(models.mlp()) as model:
+            model(torch.ones(8))
+        assert dumped(tmp_path / f"data_dump/rank{rank}")
+    assert tracemodel.load("data_dump").ranks == [0, 1]
+
+
+def test_the_hooks_for_names_and_memory(capsys, monkeypatch):
+    """There is no GPU here, so torch's readings are made up: each is a GiB above the last."""
+    model, used = nn.Sequential(nn.ReLU()), (n << 30 for n in range(1, 9))
+    enable_debug(model)
+    compat.register_module_name_dump_hook()
+    compat.register_memory_info_dump_hook()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        model(torch.ones(1))
+    context = get_current_debug_ctx()
+    disable_debug()
+    assert capsys.readouterr().out.splitlines()[::2] == [
+        "module ReLU is running at pre_forward.",
+        "module ReLU is running at after_forward.",
+    ]
+    readings = {"is_available": lambda: True, "synchronize": lambda: None}
+    readings |= dict.fromkeys(("memory_allocated", "max_memory_allocated"), lambda: next(used))
+    readings["mem_get_info"] = lambda: ((16 << 30) - next(used), 16 << 30)
+    for name, reading in readings.items():
+        monkeypatch.setattr(torch.cuda, name, reading)
+    for context.is_pre_forward in True, False:
+        compat.print_memory_info(model, (), context)
+    assert (
+        capsys.readouterr()
+        .out.splitlines()[1]
+        .endswith(
+            "total used 4.00 GiB, torch used 5.00, torch peak memory: 6.00 GiB, free: 12.00 GiB. "
+            "delta total used 3.00 GiB, delta torch used 3.00 GiB, delta torch peak 3.00 GiB."
+        )
+    )

@@ -20,6 +20,7 @@ from tracemodel.api.tracing import trace
 from tracemodel.capture import modules
 from tracemodel.command.script import Script
 from tracemodel.flags import Flags
+from tracemodel.formats.runs import place_of_process
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
@@ -38,15 +39,14 @@ class TracedScript:
         options = dict(flags.options)
         if "filter" in options:
             options["filter"] = _late_filter(options["filter"], variables)
-        rank, world_size = _place_in_launch()
+        rank, world_size = place_of_process()
         if flags.save is not None:
             formats.check_destination(flags.save, rank)
         against = flags.against
         reference = None if against is None else load(Path(folder, os.path.expanduser(against)))
         self._tracing = trace(**options)
         run = self._tracing.start(_ScriptVariables(variables))
-        if run._log.world_size == 1:
-            run._log.rank, run._log.world_size = rank, world_size
+        run._log.rank, run._log.world_size = rank, world_size
         self._ending = _ScriptEnding(run, flags, reference, say)
 
     def finish(self, error: BaseException | None) -> None:
@@ -54,13 +54,6 @@ class TracedScript:
         # Each rank has traced its whole run, so none can be at another step than the others.
         self._ending.trace._log.position = None
         self._ending.run(is_complete=error is None)
-
-
-def _place_in_launch() -> tuple[int, int]:
-    """The rank and the world size that torchrun gave, also to a script with no process group."""
-    rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    is_given = rank.isdecimal() and size.isdecimal() and int(rank) < int(size)
-    return (int(rank), int(size)) if is_given else (0, 1)
 
 
 def _late_filter(name: str, variables: Mapping[str, Any]) -> Callable[[nn.Module], bool]:

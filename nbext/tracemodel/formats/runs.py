@@ -33,6 +33,12 @@ _LAUNCH_VARIABLES = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
     *("SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
+_PLACE_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+"""Those of torchrun, of Open MPI and of MPICH."""
 _STORE_PATIENCE_SECONDS = 5
 _CLOCK_ERROR_SECONDS = 1
 _LONGEST_LAG_SECONDS = 60
@@ -196,6 +202,17 @@ def describe_save(log: Log, destination: Path) -> Save:
     else:
         run, trace = _run_of(log, files.real(destination)), _trace_name(log)
     return Save(log.rank, log.world_size, now(), run, trace)
+
+
+def place_of_process() -> tuple[int, int]:
+    """Its rank and the world size. Without a process group, those that its launcher gave it."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    for names in _PLACE_VARIABLES:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal() and int(rank) < int(size) <= _MOST_RANKS:
+            return int(rank), int(size)
+    return 0, 1
 
 
 def may_lack_tensors(log: Log) -> bool:
