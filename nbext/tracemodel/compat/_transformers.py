@@ -18,13 +18,8 @@ from tracemodel.api.tracing import trace
 from tracemodel.capture import modules, pytree
 from tracemodel.capture.hooks import Hook, RunningCall, Seen, unobserved
 from tracemodel.formats import files, refuse_other_formats
-from tracemodel.formats.transformers import (
-    Printed,
-    Transcript,
-    statistics_of,
-    trees_of,
-    write_trees,
-)
+from tracemodel.formats.transformers.trees import Printed, Transcript, trees_of
+from tracemodel.formats.transformers.writer import statistics_of, write_trees
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE

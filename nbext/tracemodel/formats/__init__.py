@@ -1,7 +1,7 @@
 """Logs to and from disk, in our own format and in those of other tools.
 
-`save` and `load` choose from the list in `all_formats`. Each format is one module: `native` (with
-`encoding` and `arrays`, for what is inside its files), `transformers` and `msprobe`. They build on:
+`save` and `load` choose from the list in `all_formats`. The formats are `native` (with `encoding`
+and `arrays`, for what is inside its files), `transformers` and `msprobe`. They build on:
 
 - `checks`, which reports damaged content, and `files`, which deals with the file system;
 - `runs`, which tells the ranks of one run from those that an earlier run left;
