@@ -101,6 +101,11 @@ def _add_showing(add: Any) -> None:
     add("--no-prune", dest="prune", action="store_false", default=True, help="fold no layers")
     add("--quiet", action="store_true", default=False, help="show nothing")
     add("--against", metavar="NAME", default=None, help="compare with this trace, or saved trace")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help="label positions with its tokens (default: the one variable that fits the model)",
+    )
 
 
 def parse_memory(memory: float | str) -> int:

@@ -8,13 +8,13 @@ import subprocess
 import sys
 import weakref
 
+import ipywidgets
 import numpy as np
 import pytest
 import torch
 import traitlets
 from hypothesis import given
 from hypothesis import strategies as st
-from ipywidgets.widgets.widget import _instances as registry
 from safetensors.torch import load
 from torch import nn
 
@@ -228,7 +228,7 @@ def test_a_widget_lets_go_when_its_cell_runs_again(shell, ids):
     shell.user_ns.update(traced=traced, nn=nn, batch=batch)
     source = "_trace = traced(nn.Tanh(), batch()); widget = _trace.widget()"
     shell.run_cell(f"{source}; other = widget", cell_id=ids[0]).raise_error()
-    traces, widgets, registered = [], [], len(registry)
+    traces, widgets, registered = [], [], len(ipywidgets.Widget.widgets)
     for _ in range(50):
         shell.run_cell(source, cell_id=ids[1]).raise_error()
         traces.append(weakref.ref(shell.user_ns["_trace"]))
@@ -236,7 +236,7 @@ def test_a_widget_lets_go_when_its_cell_runs_again(shell, ids):
     assert [trace() is not None for trace in traces] == [False] * 49 + [True]
     gc.collect()
     assert sum(widget() is not None for widget in widgets) == 1
-    assert len(registry) - registered <= 2
+    assert len(ipywidgets.Widget.widgets) - registered <= 2
     assert ask(shell.user_ns["other"], "materialize", slot=0)["shape"] == [2, 5, 8]
 
 

@@ -72,8 +72,8 @@ export class Connection {
     this.model.off("comm:close", this.lose);
   }
 
-  private readonly receive = (message: Reply | Progress, buffers: DataView[]) => {
-    if ("id" in message) this.settle(message, buffers);
+  private readonly receive = (message: Reply | Progress, buffers?: ArrayBufferView[]) => {
+    if ("id" in message) this.settle(message, (buffers ?? []).map(asDataView));
     else if ("queued" in message) this.note(message.queued, "queued");
     else this.note(message.started, "started");
     this.update();
@@ -125,10 +125,15 @@ export class Connection {
     return (own as { comm_live?: boolean }).comm_live === false;
   }
 
-  /** JupyterLab and Notebook 7 show their kernel. Other hosts leave this undefined. */
+  /** JupyterLab, Notebook 7 and VS Code show their kernel. Colab and marimo do not. */
   private hostKernel(): HostKernel | null | undefined {
     return (this.model.widget_manager as { kernel?: HostKernel | null } | undefined)?.kernel;
   }
+}
+
+/** Colab hands over a `Uint8Array` where the other hosts give a `DataView`. */
+function asDataView({ buffer, byteOffset, byteLength }: ArrayBufferView): DataView {
+  return new DataView(buffer, byteOffset, byteLength);
 }
 
 interface HostKernel {

@@ -8,9 +8,15 @@ export function onEnter(action: (event: KeyboardEvent) => void) {
   };
 }
 
+/** marimo puts a widget in a shadow root, into which `document.activeElement` does not look. */
+export function focusedElement(root: DocumentOrShadowRoot = document): Element | null {
+  const focused = root.activeElement;
+  return (focused?.shadowRoot && focusedElement(focused.shadowRoot)) ?? focused;
+}
+
 /** For a button that a click removes. The focus would fall to the notebook, and its shortcuts. */
 export function passFocusTo(selector: string) {
-  const widget = document.activeElement?.closest(".tracemodel");
+  const widget = focusedElement()?.closest(".tracemodel");
   widget?.querySelector<HTMLElement>(selector)?.focus({ preventScroll: true });
 }
 

@@ -373,7 +373,8 @@ export interface Layout extends Record<"rows" | "columns" | "grid" | "channel", 
 }
 
 export interface Overview {
-  variable: string;
+  /** `null` in a host that lets no widget make a variable. */
+  variable: string | null;
   shape: number[];
   /** `null` if there is nothing to draw. */
   histogram: Distribution | null;

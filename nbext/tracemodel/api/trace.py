@@ -66,7 +66,7 @@ def _front_end() -> ModuleType:
 
 
 class Displayable:
-    """A result that IPython shows as a widget, and a terminal as its `str()`."""
+    """A result that a notebook shows as a widget, and a terminal as its `str()`."""
 
     def widget(self) -> Any:
         """The interactive view, for use with ipywidgets."""
@@ -74,6 +74,10 @@ class Displayable:
 
     def _ipython_display_(self) -> None:
         _front_end().show(self)
+
+    def _display_(self) -> object:
+        """What marimo shows."""
+        return _front_end().for_marimo(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))

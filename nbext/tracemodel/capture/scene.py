@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tracemodel.capture.stacks import function_name
 from tracemodel.capture import source
 from tracemodel.capture.modules import frames_from
 from tracemodel.capture.source import Function, Statement
@@ -56,7 +57,7 @@ class Scene:
         self.stack = stacks.record(frame, (0, NONE))
         self._stacks = stacks
         self.running = {
-            (outer.f_code.co_filename, outer.f_code.co_name): outer
+            (outer.f_code.co_filename, function_name(outer.f_code)): outer
             for outer in reversed(list(frames_from(frame)))
             if source.is_users(outer.f_code.co_filename)
         }

@@ -26,7 +26,8 @@ _HIDDEN = (
     ),
 )
 _RUNS_SCRIPT = os.path.join(_OURS, "command", "script.py")
-_SHELL = re.compile(r"[\\/](IPython|ipykernel)[\\/]")
+_SHELL = re.compile(r"[\\/](IPython|ipykernel|(site|dist)-packages[\\/]decorator)([\\/]|\.py$)")
+"""IPython 7 wraps its magics with the package `decorator`."""
 
 
 class _Treatment(Enum):
@@ -43,6 +44,11 @@ class _Treatment(Enum):
 def is_hidden(file: str) -> bool:
     """Whether frames of this file only pass a call on."""
     return file.startswith(_HIDDEN) or bool(_SHELL.search(file))
+
+
+def function_name(code: CodeType) -> str:
+    """IPython 7 gives each statement of a cell another name, though they are of one scope."""
+    return "<module>" if code.co_name.startswith("<cell line:") else code.co_name
 
 
 class StackRecorder:
@@ -117,7 +123,7 @@ class StackRecorder:
         return _Treatment.HIDE if is_hidden(file) else _Treatment.SHOW
 
     def _extend(self, stack: int, code: CodeType, number: int | None) -> int:
-        key = code.co_filename, number or 0, code.co_name
+        key = code.co_filename, number or 0, function_name(code)
         if key not in self._lines:
             self._log.lines.append(self.line(*key))
             self._lines[key] = len(self._log.lines) - 1
@@ -138,7 +144,9 @@ def cell_label(file: str) -> str:
         return ""
     if hasattr(shell.compile, "format_code_name"):
         return " ".join(shell.compile.format_code_name(file) or ())
-    # IPython 7, as on Colab, does not note which cell it was. The history has the same text.
+    # IPython 7, as on Colab, does not note which cell it was. The name or the history tells.
+    if numbered := re.fullmatch(r"<ipython-input-([0-9]+)-\w+>", file):
+        return f"Cell In[{numbered[1]}]"
     source = "" if os.path.isfile(file) else "".join(linecache.getlines(file)).rstrip()
     cells = shell.history_manager.input_hist_parsed if source else []
     numbers = (n for n in reversed(range(len(cells))) if cells[n].rstrip() == source)

@@ -147,6 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     add("candidate", metavar="B", help="the candidate")
     add("--rtol", type=float, help="as in torch.allclose (default: what rounding explains)")
     add("--atol", type=float, help="likewise")
+    add("--row", type=int, metavar="N", help="compare A, one sample, with this row of B's batch")
     pairs = {"type": _pair, "action": "append", "default": [], "metavar": "OLD=NEW"}
     add("--rename", **pairs, help="pair the paths that start with OLD and with NEW; repeatable")
     return parser

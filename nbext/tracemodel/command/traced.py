@@ -24,6 +24,7 @@ from tracemodel.formats.runs import place_of_process
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
+from tracemodel.views.vocabulary import tokenizers_in
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
@@ -39,6 +40,7 @@ class TracedScript:
         options = dict(flags.options)
         if "filter" in options:
             options["filter"] = _late_filter(options["filter"], variables)
+        self._tokenizer, self._variables = options.pop("tokenizer", None), variables
         rank, world_size = place_of_process()
         if flags.save is not None:
             formats.check_destination(flags.save, rank)
@@ -53,7 +55,18 @@ class TracedScript:
         self._tracing.__exit__(None, error, None)
         # Each rank has traced its whole run, so none can be at another step than the others.
         self._ending.trace._log.position = None
+        self._find_tokenizer()
         self._ending.run(is_complete=error is None)
+
+    def _find_tokenizer(self) -> None:
+        """Only now has the script made it."""
+        known, name = self._ending.trace._tokenizers, self._tokenizer
+        if name is None:
+            known.update(tokenizers_in(self._variables))
+        elif found := tokenizers_in({"": self._variables.get(name)}):
+            known.update(found)
+        else:
+            self._ending.complain(f"--tokenizer: the script has no tokenizer in a global {name}.")
 
 
 def _late_filter(name: str, variables: Mapping[str, Any]) -> Callable[[nn.Module], bool]:

@@ -19,7 +19,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
-from IPython.display import publish_display_data
+from IPython.display import HTML, publish_display_data
 
 from tracemodel.api.trace import Trace
 from tracemodel.capture.hooks import unobserved
@@ -82,10 +82,7 @@ def show(subject: Trace | Comparison, prune: bool = True) -> None:
         token, service = "", None
         # An ipyparallel engine's outputs are passed on to the notebook, but not its widgets.
         is_engine = type(kernel).__module__.startswith("ipyparallel.")
-        is_empty = isinstance(subject, Trace) and not (
-            len(subject.calls) or len(subject._log.training.updates)
-        )
-        if not is_engine and not is_empty:
+        if not is_engine and not _is_empty(subject):
             with reporting("the widget"):
                 shown = widget(subject, prune)
                 bundle: Any = shown._repr_mimebundle_()
@@ -97,6 +94,23 @@ def show(subject: Trace | Comparison, prune: bool = True) -> None:
         else:
             html, plain = _static_comparison(subject, service, token), str(subject)
         publish_display_data({"text/html": html, "text/plain": plain})
+
+
+def for_marimo(subject: Trace | Comparison) -> object:
+    """marimo closes a widget with the cell that made it, so each output has one of its own."""
+    from tracemodel.notebook.widget import new_widget
+
+    with unobserved():
+        subject = subject._frozen() if isinstance(subject, Trace) else subject
+        if isinstance(subject, Trace) and _is_empty(subject):
+            return HTML(_static_trace(subject, None, prune=True, token="")[0])
+        return new_widget(subject)
+
+
+def _is_empty(subject: Trace | Comparison) -> bool:
+    return isinstance(subject, Trace) and not (
+        len(subject.calls) or len(subject._log.training.updates)
+    )
 
 
 @contextmanager

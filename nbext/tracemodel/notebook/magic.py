@@ -297,12 +297,6 @@ def _parser() -> _Parser:
         help="the variable that receives the Trace (default: _trace)",
     )
     add_flags(parser)
-    parser.add_argument(
-        "--tokenizer",
-        metavar="NAME",
-        default=argparse.SUPPRESS,
-        help="label positions with its tokens (default: the one variable that fits the model)",
-    )
     return parser
 
 

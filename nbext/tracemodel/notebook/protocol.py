@@ -14,6 +14,7 @@ import itertools
 import keyword
 import math
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -162,15 +163,19 @@ def optimizer_name(log: Log, optimizer: int) -> str:
 
 
 def namespace() -> dict[str, Any]:
+    """marimo has no shell, and keeps its variables in `__main__`."""
     shell = get_ipython()
-    if shell is None:
-        raise RequestError("There is no IPython session to hold a variable.")
-    variables: dict[str, Any] = shell.user_ns
+    variables: dict[str, Any] = vars(sys.modules["__main__"]) if shell is None else shell.user_ns
     return variables
 
 
-def bind(wanted: str, value: object) -> str:
-    """Bind `value` to a name like `wanted` that is not in use, and return that name."""
+def bind(wanted: str, value: object) -> str | None:
+    """Bind `value` to a name like `wanted` that is not in use, and return that name.
+
+    `None` without IPython: marimo knows only the variables that its cells assign.
+    """
+    if get_ipython() is None:
+        return None
     variables = namespace()
     names = numbered(identifier(wanted), "_")
     free = (name for name in names if name not in variables and not _is_reserved(name))

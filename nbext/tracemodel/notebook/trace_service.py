@@ -159,7 +159,11 @@ class TraceService(TreeService):
 
     def dataframe(self, listing: Json | None) -> Json:
         frame, name = self._frame(listing), "parameters_df" if listing is None else "trace_df"
-        return {"variable": protocol.bind(name, frame), "rows": len(frame)}
+        if (variable := protocol.bind(name, frame)) is None:
+            raise protocol.RequestError(
+                "A widget cannot make a variable here. Call the trace's to_dataframe() in a cell."
+            )
+        return {"variable": variable, "rows": len(frame)}
 
     def csv(self, listing: Json | None) -> Download:
         name = "parameters.csv" if listing is None else "trace.csv"
@@ -172,7 +176,8 @@ class TraceService(TreeService):
         variable = protocol.bind(protocol.tensor_name(self.log, slot), tensor)
         is_sharded = self.log.signature_of(row.value).sharding is not None
         within = _tensor_code(self._trace, slot)
-        code = within and self._call_code(row.call, is_sharded) + within
+        name = within and _variable_of(self._whole, self._variable)
+        code = name and f"{name}{self._call_code(row.call, is_sharded)}{within}"
         return {**overview, "slot": slot, "variable": variable, "code": code}
 
     def tile(self, slot: int, **window: Any) -> Binary:
@@ -375,14 +380,14 @@ class TraceService(TreeService):
         return tensor_table(self.log, TensorTable(self.log, **listing).slots())
 
     def _call_code(self, call: int, is_sharded: bool) -> str:
-        name, rank = _variable_of(self._whole, self._variable), self.log.rank
+        rank = self.log.rank
         if not self._whole._spans_ranks:
-            return name + _subscript(self._trace, call)
+            return _subscript(self._trace, call)
         # `on_rank` is plainer, but it gives a shard where the widget shows the whole.
         if not is_sharded:
-            return f"{name}.on_rank({rank}){_subscript(self._trace, call)}"
+            return f".on_rank({rank}){_subscript(self._trace, call)}"
         earlier = sum(calls for other, calls in self._run.call_counts().items() if other < rank)
-        return f"{name}.calls[{earlier + call}]"
+        return f".calls[{earlier + call}]"
 
 
 def _pairs(texts: dict[str, str]) -> list[tuple[str, str]]:
@@ -419,7 +424,7 @@ def _save(trace: Trace, folder: str, replace: bool) -> Json:
 # The code that gets a tensor, in three parts: `run`, `['mlp']`, `.outputs['output'].materialize()`
 
 
-def _variable_of(trace: Trace, wanted: str) -> str:
+def _variable_of(trace: Trace, wanted: str) -> str | None:
     """A variable that holds the trace; a new one if a later cell has taken its name."""
     names = [
         name

@@ -53,19 +53,40 @@ _MOST_ZOOMS = 2
 """Each may fill the memory budget."""
 
 _widgets: weakref.WeakKeyDictionary[Any, dict[bool, Widget]] = weakref.WeakKeyDictionary()
+_connected: weakref.WeakSet[Widget] = weakref.WeakSet()
 
 
 def widget_for(subject: Trace | Comparison, prune: bool = True) -> Widget:
     """The subject's one widget, which keeps it alive until the running cell is run again."""
+    _close_abandoned()
     known = _widgets.setdefault(subject, {})
     widget = known.get(prune)
     if widget is None or widget.comm is None:
-        kind: type[Widget] = TraceWidget if isinstance(subject, Trace) else ComparisonWidget
-        widget = known[prune] = kind(subject, prune)
+        widget = known[prune] = new_widget(subject, prune)
     else:
         widget._screen = widget._hold(subject)
     _Lifetimes.tie_to_running_cell(widget)
     return widget
+
+
+def new_widget(subject: Trace | Comparison, prune: bool = True) -> Widget:
+    _close_abandoned()
+    kind: type[Widget] = TraceWidget if isinstance(subject, Trace) else ComparisonWidget
+    widget = kind(subject, prune)
+    if not _has_closed_comm(widget):
+        _connected.add(widget)
+    return widget
+
+
+def _close_abandoned() -> None:
+    """When a cell is run again, marimo closes only the comm, and a widget would keep its trace."""
+    for widget in list(filter(_has_closed_comm, _connected)):
+        _connected.discard(widget)
+        widget.close()
+
+
+def _has_closed_comm(widget: Widget) -> bool:
+    return getattr(widget.comm, "_closed", False)
 
 
 def _read_bundle(name: str) -> str:
@@ -350,7 +371,8 @@ class _Lifetimes:
         shell.events.register("post_run_cell", self._after_cell)
 
     def _before_cell(self, info: Any) -> None:
-        for cell in (info.cell_id or info.raw_cell, *self._metadata().get("deletedCells", ())):
+        own = info.cell_id or _colab_cell(self._metadata()) or info.raw_cell
+        for cell in (own, *self._metadata().get("deletedCells", ())):
             widgets = self._finished.pop(cell, set())
             for widget in widgets.difference(self._running, *self._finished.values()):
                 widget._service = None
@@ -359,7 +381,8 @@ class _Lifetimes:
     def _after_cell(self, result: Any) -> None:
         if self._running and result is not None and result.info is not None:
             # A cell that a magic runs has no id of its own, but the request around it has one.
-            cell = result.info.cell_id or self._metadata().get("cellId") or result.info.raw_cell
+            around = self._metadata().get("cellId") or _colab_cell(self._metadata())
+            cell = result.info.cell_id or around or result.info.raw_cell
             self._finished.setdefault(cell, set()).update(self._running)
             self._running.clear()
         for widget in [widget for widget in self._released if widget._subject() is None]:
@@ -369,6 +392,11 @@ class _Lifetimes:
     def _metadata(self) -> dict[str, Any]:
         request = getattr(self._shell(), "parent_header", None) or {}
         return request.get("metadata") or {}
+
+
+def _colab_cell(metadata: dict[str, Any]) -> Any:
+    """Colab names the cell under a key of its own, which ipykernel does not read."""
+    return metadata.get("colab", {}).get("cell_id")
 
 
 class _Scheduler:

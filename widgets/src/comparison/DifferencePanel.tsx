@@ -68,12 +68,14 @@ function Contents({ difference, loader }: { difference: Difference; loader: Load
       ) : (
         alone
       )}
-      <div class="tm-handover">
-        <span>
-          Now in <code class="tm-variable">{reference.variable}</code> and{" "}
-          <code class="tm-variable">{candidate.variable}</code>
-        </span>
-      </div>
+      {reference.variable && (
+        <div class="tm-handover">
+          <span>
+            Now in <code class="tm-variable">{reference.variable}</code> and{" "}
+            <code class="tm-variable">{candidate.variable}</code>
+          </span>
+        </div>
+      )}
     </>
   );
 }

@@ -53,9 +53,11 @@ function Contents({ tensor }: { tensor: Materialized }) {
       {remark && <p class="tm-faint">{remark}</p>}
       <TensorPicture overview={tensor} load={(query) => channel.ask("tile", { slot, ...query })} />
       <div class="tm-handover">
-        <span>
-          Now in <code class="tm-variable">{tensor.variable}</code>
-        </span>
+        {tensor.variable && (
+          <span>
+            Now in <code class="tm-variable">{tensor.variable}</code>
+          </span>
+        )}
         {code && <code class="tm-code">{code}</code>}
         <Actions actions={code ? [copy, save] : [save]} />
       </div>

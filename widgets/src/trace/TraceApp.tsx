@@ -1,5 +1,6 @@
 import { useContext, useState } from "preact/hooks";
 import { type Channel, ChannelContext } from "../channel";
+import { focusedElement } from "../keys";
 import type { AppProps } from "../mount";
 import type { Screen } from "../protocol";
 import { RankedApp } from "./RankedApp";
@@ -46,7 +47,7 @@ function ZoomableApp({ screen, selection }: AppProps<Screen>) {
 
 /** The button that was clicked is hidden now. Focus that has moved elsewhere stays there. */
 function takeFocus(button: HTMLElement | null) {
-  const focused = document.activeElement;
+  const focused = focusedElement();
   const isOurs = focused === document.body || button?.closest(".tracemodel")?.contains(focused);
   if (isOurs) queueMicrotask(() => button?.focus({ preventScroll: true }));
 }

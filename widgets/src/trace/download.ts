@@ -21,7 +21,10 @@ export async function download(
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(parts));
   link.download = name;
+  // VS Code saves the file itself, and only if the click reaches its page's body.
+  document.body.append(link);
   link.click();
+  link.remove();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   return `Downloaded ${name}`;
 }
