@@ -24,7 +24,7 @@ from tracemodel.formats.runs import place_of_process
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
-from tracemodel.views.vocabulary import tokenizers_in
+from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
@@ -63,9 +63,11 @@ class TracedScript:
         known, name = self._ending.trace._tokenizers, self._tokenizer
         if name is None:
             known.update(tokenizers_in(self._variables))
-        elif found := tokenizers_in({"": self._variables.get(name)}):
-            known.update(found)
-        else:
+            return
+        try:
+            Vocabulary(self._variables.get(name))
+            known[""] = self._variables[name]
+        except OptionError:
             self._ending.complain(f"--tokenizer: the script has no tokenizer in a global {name}.")
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracemodel.comparison import metrics
+from tracemodel.comparison.checksums import by_checksums
 from tracemodel.comparison.metrics import SINGLE, Epsilon
 from tracemodel.comparison.pairs import Pairs
 from tracemodel.comparison.rows import Basis, Outcome, Result, State, is_summed
@@ -52,6 +53,9 @@ def settle_without_reading(outcome: Outcome) -> Column:
     is_misshapen = _is_misshapen(outcome)
     _fill(rows, is_misshapen, Result(State.DIFFERS, Basis.SHAPE))
     settled: Column = is_equal | is_missing | is_misshapen | (is_unread & same_size)
+    for row, result in by_checksums(outcome, ~settled):
+        _fill(rows, np.array([row]), result)
+        rows["reason"][row], settled[row] = outcome.reasons.add(result.reason), True
     return settled
 
 

@@ -44,15 +44,14 @@ def check_rows(outcome: Outcome) -> None:
     predicted = predicted_errors(outcome)
     originals = first_alike(outcome, rows[open_rows], predicted)
     chosen = open_rows[originals == np.arange(len(open_rows))]
-    checker, results, reasons = Checker(outcome), rows[list(Result._fields[:-1])], {"": 0}
+    checker, results = Checker(outcome), rows[list(Result._fields[:-1])]
     shown = progress(chosen, len(chosen), "Comparing tensors")
     for row, case in zip(shown, cases_of(outcome, chosen, predicted), strict=True):
         result = checker.check(case)
         results[row] = result[:-1]
-        rows["reason"][row] = reasons.setdefault(result.reason, len(reasons))
+        rows["reason"][row] = outcome.reasons.add(result.reason)
     for name in Result._fields:
         rows[name][open_rows] = rows[name][open_rows[originals]]
-    outcome.reasons = list(reasons)
 
 
 class Checker:

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from tracemodel.comparison import metrics
+from tracemodel.comparison.checksums import OTHER_CHECKSUM
 from tracemodel.comparison.metrics import Tolerance, epsilon_gap, roundoff_of
 from tracemodel.comparison.padding import input_causes, may_mix_positions
 from tracemodel.comparison.rows import Basis, Culprit, Outcome, State, Status
@@ -219,6 +220,8 @@ def _describe(outcome: Outcome, row: int) -> str:
     if cells["basis"] == Basis.SHAPE:
         ours, theirs = (tensor_type(side.signature(slot), device=False) for side, slot in slots)
         return f"differs in shape: {ours} against {theirs}"
+    if outcome.reason(row) == OTHER_CHECKSUM:
+        return "has another checksum, which does not tell by how much it differs"
     ours, theirs = (non_finite_counts(side.log, side.values[slot]) for side, slot in slots)
     if ours != theirs or (ours and not cells["relative_error"] > 0):
         return f"has {ours or 'no NaN or Inf'} in the reference, and {theirs or 'none'}" + (

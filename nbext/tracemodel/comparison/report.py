@@ -373,7 +373,7 @@ def comparison_table(outcome: Outcome) -> pd.DataFrame:
         )
         columns |= {f"{side.label}_{name}": table[name] for name in _OF_CALL}
         columns |= {f"{side.label}_{name}": table[name].mask(is_missing) for name in _OF_TENSOR}
-    columns["reason"] = pd.array(np.array(outcome.reasons, object)[rows["reason"]], "str")
+    columns["reason"] = pd.array(np.array(list(outcome.reasons), object)[rows["reason"]], "str")
     leading = ["reference_path", "candidate_path", "reference_name"]
     return pd.DataFrame({name: columns[name] for name in leading} | columns, copy=False)
 

@@ -15,6 +15,7 @@ from tracemodel.comparison.pairs import Pairs
 from tracemodel.comparison.side import SIDE_NAMES, Side, summary_distance
 from tracemodel.log.index import Column, mix, number_each
 from tracemodel.log.schema import NONE, Role
+from tracemodel.log.table import Interned
 from tracemodel.log.wording import progress
 
 _MOST_COMBINATIONS = 1 << 16
@@ -127,7 +128,7 @@ class Outcome:
         self.rows = _match_tensors(reference, candidate, pairs)
         """A `ROW` for each pair of tensors, in the order in which they arose."""
         # `check` fills in the rows, and these.
-        self.reasons = [""]
+        self.reasons = Interned([""])
         """Why rows have their states, where their numbers do not tell."""
         self.needed_tf32 = False
         """Whether some row agrees only if TF32 is allowed for."""

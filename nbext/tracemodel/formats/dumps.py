@@ -272,6 +272,8 @@ class LogBuilder:
     def _append(self, dumped: DumpedTensor, summary: Summary) -> int:
         signature = self.log.signatures.add(dumped.signature)
         value = self.log.values.append(signature, 0, NONE, *summary)
+        if dumped.checksum:
+            self.log.checksums[value] = dumped.checksum
         if (read := dumped.read) is not None:
             self.log.store.link([value], lambda _: {"data": read()}, dumped.size)
         return value

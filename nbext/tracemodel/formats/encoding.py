@@ -325,6 +325,7 @@ def events_of(log: Log) -> dict[str, Any]:
             for fault in log.loop_faults[:]
         ],
         "method_results": {name: each[:] for name, each in log.method_results.copy().items()},
+        **({"checksums": list(log.checksums.items())} if log.checksums else {}),
         "warnings": [_fields(warning, fields["warnings"]) for warning in log.training.warnings],
         "device_hash": log.device_hash,
         "notices": log.notices[:],
@@ -355,6 +356,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
         loop_faults=optional(array(record(schema.LoopFault, **fields["loop_faults"]))),
         findings=optional(array(record(_finding, **fields["findings"]))),
         method_results=optional(checks.mapping(array(_form))),
+        checksums=optional(array(checks.pair(integer(), text))),
         warnings=optional(array(record(_warning, **fields["warnings"]))),
         evicted=optional(record(schema.Settled, calls=integer(), has_masks=boolean)),
         device_hash=optional(integer()),
@@ -369,6 +371,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
     log.method_results = {
         name: list(each) for name, each in events.get("method_results", {}).items()
     }
+    log.checksums = dict(events.get("checksums", ()))
     log.training.warnings = list(events.get("warnings", ()))
     log.device_hash = events.get("device_hash", 1)
     log.settled = events.get("evicted", log.settled)

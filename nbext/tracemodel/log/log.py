@@ -83,6 +83,8 @@ class Log:
         """While calls may be evicted: by `id`, what else keeps the numbers of rows."""
         self.method_results: dict[str, list[Form]] = {}
         """What the models' methods, such as `generate`, returned. Tensors are digests or lists."""
+        self.checksums: dict[int, str] = {}
+        """By value: the checksum that another tool's dump gave it."""
         self.notices: list[str] = []
         """Sentences for the user about what the trace lacks or did differently."""
         self.gaps: dict[Gap, str] = {}

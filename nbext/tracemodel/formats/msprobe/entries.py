@@ -19,6 +19,8 @@ from tracemodel.log.schema import NONE, Sharding, Summary
 
 _STATISTICS = {"max": "Max", "min": "Min", "mean": "Mean", "norm": "Norm"}
 _FINITE_EXTREMES = {"max": "Max_except_inf_nan", "min": "Min_except_inf_nan"}
+_NOT_NUMBERS = re.compile(r"[<>|=]?[USO][0-9]*$|object$|StringDType")
+"""NumPy's dtypes of text. Such an array is no tensor, and msprobe saves it as `.npy`."""
 _DEVICE = re.compile(r"device\(type='(\w+)'(?:, index=(\d+))?\)")
 _PLACEMENT = re.compile(r"(\w+)\((.*)\)")
 
@@ -27,6 +29,8 @@ def parse_leaf(folder: Path, item: Any, _: object) -> DumpedTensor | str:
     """Anything but a tensor becomes its repr."""
     if not isinstance(item, dict):
         return repr(item)
+    if item.get("type") == "numpy.ndarray" and _NOT_NUMBERS.match(str(item.get("dtype"))):
+        return f"ndarray(dtype={item['dtype']}, shape={item.get('shape')})"
     if "shape" in item or "Max" in item:
         return _parse_tensor(item, folder)
     # An empty object is what msprobe writes for a type that it does not know.
@@ -39,14 +43,24 @@ def _parse_tensor(entry: dict[str, Any], folder: Path) -> DumpedTensor:
         None if shape is None else expect(shape, list, "a tensor's shape"),
         expect(entry.get("dtype"), str, "a tensor's dtype"),
     )
+    checksum = entry.get("md5")
+    if shape == [] and "Max" not in entry and (number := _scalar_in(checksum)) is not None:
+        entry, checksum = entry | dict.fromkeys(("Max", "Min", "Mean"), number), None
     dumped = DumpedTensor(
         signature,
         _parse_summary(entry, signature.dtype),
         requires_grad if isinstance(requires_grad, bool) else NONE,
-        checksum=str(entry.get("md5", "")),
+        checksum=checksum if isinstance(checksum, str) else "",
     )
     name = expect(entry.get("data_name") or "", str, "a tensor's data_name")
     return dumped.with_file(dumps.file_within(folder, name), _load_tensor) if name else dumped
+
+
+def _scalar_in(checksum: object) -> float | None:
+    """With `summary_mode="xor"`, a tensor without axes stands in the place of its checksum."""
+    if isinstance(checksum, str) and re.fullmatch("0x[0-9a-f]{16}", checksum):
+        return int.from_bytes(bytes.fromhex(checksum[2:]), "big", signed=True)
+    return checksum if isinstance(checksum, float) else None
 
 
 def _parse_summary(entry: dict[str, Any], dtype: str) -> Summary:

@@ -201,6 +201,7 @@ class _StepWriter:
             "dtype": f"torch.{signature.dtype}",
             "shape": None if None in (signature.shape or ()) else signature.shape,
             **describe_statistics(self._log, value),
+            **({"md5": self._log.checksums[value]} if value in self._log.checksums else {}),
             **({} if requires_grad is None else {"requires_grad": requires_grad}),
             **({} if signature.sharding is None else describe_sharding(signature.sharding)),
         }
