@@ -91,7 +91,8 @@ def test_a_closed_pipe_does_not_change_the_status(tmp_path):
 
 
 WITH_WORKERS = """
-import importlib.util, os, signal
+import importlib.util, os, signal, warnings
+warnings.simplefilter("error")
 assert importlib.util.find_spec("torch")
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "2"
 import safetensors.torch

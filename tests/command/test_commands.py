@@ -140,6 +140,13 @@ def test_the_report_ignores_a_stderr_of_the_scripts_and_repeats_a_far_verdict(ca
     assert lines[0] == lines[-1] == "No problem found in 30 calls."
 
 
+def test_a_tokenizer_is_looked_for_once_the_script_has_made_it(capsys):
+    run("--quiet --tokenizer words", "words = ['a', 'b']\nmodel(x)")
+    assert capsys.readouterr().err == ""
+    run("--quiet --tokenizer x", "model(x)")
+    assert "no tokenizer in a global x" in capsys.readouterr().err
+
+
 def test_against_the_last_run(capsys):
     run("--save last --quiet", "model(x)")
     assert run("--save last --against last", "model[0].bias.data += 1\nmodel(x)") == 0

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -29,12 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         text, status = _show(**parsed) if name == "show" else _diff(**parsed)
+        _write(sys.stdout, text)
     except (TracemodelError, OSError) as error:
         _write(sys.stderr, f"{parser.prog}: error: {error}")
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
-    _write(sys.stdout, text)
     return status
 
 
@@ -48,30 +49,43 @@ def _run(parser: argparse.ArgumentParser, words: list[str], is_module: bool, **p
         parser.error(f"cannot open {words[0]}: {error.strerror}")
     # The script may replace `sys.stderr`, and change the working folder.
     say, folder, flags = partial(_write, sys.stderr), os.getcwd(), Flags.of(parsed)
-    traced: list[TracedScript] = []
+    traced: TracedScript | None = None
+    has_torch = False
 
     def start() -> None:
-        try:
-            from tracemodel.command.traced import TracedScript
+        nonlocal traced, has_torch
+        has_torch = True
+        with _guarded("start", say):
+            try:
+                from tracemodel.command.traced import TracedScript
 
-            traced.append(TracedScript(flags, vars(script.module), folder, say))
-        except (TracemodelError, OSError) as error:
-            say(f"{parser.prog}: error: {error}")
-            raise SystemExit(_BAD_INPUT) from None
+                traced = TracedScript(flags, vars(script.module), folder, say)
+            except (TracemodelError, OSError) as error:
+                say(f"{parser.prog}: error: {error}")
+                raise SystemExit(_BAD_INPUT) from None
 
     def finish(error: BaseException | None) -> None:
         # The script's last lines come before ours.
         with suppress(Exception):
             sys.stdout.flush()
-        try:
-            if traced:
-                traced.pop().finish(error)
-            elif error is None and not flags.quiet:
+        with _guarded("finish", say):
+            if traced is not None:
+                traced.finish(error)
+            elif not has_torch and (flags.save or not (error or flags.quiet)):
                 say("Nothing was traced, since the script did not import torch.")
-        except Exception as fault:
-            say(f"tracemodel could not finish the trace: {fault!r}")
 
     script.run(on_torch=start, on_end=finish)
+
+
+@contextmanager
+def _guarded(verb: str, say: Callable[[str], None]) -> Iterator[None]:
+    """Keeps our faults from the script, and our warnings, which it may have turned into errors."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as fault:
+        say(f"tracemodel could not {verb} the trace: {fault!r}")
 
 
 def _show(path: str, prune: bool, depth: int | None, rank: int | None) -> tuple[str, int]:

@@ -125,7 +125,7 @@ class _ScriptEnding(Ending):
             raise
         if self.flags.quiet or self._log.rank:
             return
-        if not self._log.sites and "multiprocessing.process" in sys.modules:
+        if not self._log.sites:
             self._say(
                 "Processes that the script starts are not traced. To trace ranks, start them with "
                 "torchrun -m tracemodel run."
