@@ -140,10 +140,11 @@ def _environment(folder: Path) -> dict[str, str]:
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
         "IPYTHONDIR": "ipython",
     }
+    earlier = filter(None, [os.environ.get("PYTHONPATH")])
     return {
         **os.environ,
         **{name: str(folder / inner) for name, inner in private.items()},
-        "PYTHONPATH": os.pathsep.join([str(_REPOSITORY), str(_REPOSITORY / "nbext")]),
+        "PYTHONPATH": os.pathsep.join([*earlier, str(_REPOSITORY), str(_REPOSITORY / "nbext")]),
     }
 
 

@@ -6,10 +6,12 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import ipykernel
 from jupyter_client.manager import start_new_kernel
 from nbformat.v4 import output_from_msg
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+HAS_SUBSHELLS = ipykernel.version_info >= (7,)
 OUTPUT_KINDS = ("stream", "display_data", "execute_result", "error")
 
 
@@ -109,6 +111,9 @@ class FrontEnd:
         return _custom(self._until(lambda message: wanted.items() <= _custom(message).items()))
 
     def _subshell(self):
+        """`None`, the main shell, in a kernel that has no others."""
+        if not HAS_SUBSHELLS:
+            return None
         self.client.control_channel.send(self.client.session.msg("create_subshell_request", {}))
         return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
 

@@ -5,7 +5,9 @@ from functools import partial
 
 import pytest
 
-from tests.notebook.kernels import FrontEnd, started_kernel
+from tests.notebook.kernels import HAS_SUBSHELLS, FrontEnd, started_kernel
+
+pytestmark = pytest.mark.skipif(not HAS_SUBSHELLS, reason="this kernel takes one message at a time")
 
 # Without %load_ext, which a widget must not rely on.
 SET_UP = """

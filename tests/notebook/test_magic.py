@@ -136,7 +136,8 @@ def test_an_error_is_shown_once_as_it_is_without_the_magic(kernel, opening):
     alone = kernel.run(f"pass\n{body}", error="RuntimeError")
     traced = kernel.run(f"%%tracemodel run\n{body}", error="RuntimeError")
     assert traced.reply["evalue"] == alone.reply["evalue"]
-    first_frame = r"(?s)\A[^\n]*\nRuntimeError[^\n]*\nCell In\[\d+\], line (\d+).*?-> \1 ([^\n]*)"
+    first_frame = r"(?s)\A[^\n]*\nRuntimeError[^\n]*\n(?:Cell In|\S*ipykernel_).*?-> (\d+) ([^\n]*)"
+    # IPython 7 heads a cell's frame with the name of its file.
     assert re.match(first_frame, traced.traceback).groups() == (
         re.match(first_frame, alone.traceback).groups()
     )

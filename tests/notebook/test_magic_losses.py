@@ -1,5 +1,6 @@
 """`%%tracemodel` loses neither a variable that its cell needs, nor the reference of `--against`."""
 
+import IPython
 import pytest
 import torch
 from IPython.core.error import UsageError
@@ -88,7 +89,10 @@ def test_a_name_that_the_cell_reads_is_refused(shell, run, code):
     [
         "%%tracemodel x\n%%time\nstep()",
         "%%tracemodel x\n%%capture\n%time step()",
-        "%%time\n%%tracemodel x\nmodel(x)",
+        pytest.param(
+            "%%time\n%%tracemodel x\nmodel(x)",
+            marks=pytest.mark.skipif(IPython.version_info < (8,), reason="%%time swallows errors"),
+        ),
         "%%tracemodel x\nimport asyncio\nawait asyncio.sleep(0)\nmodel(x)",
         "%%tracemodel torch\nmodel(torch.ones(4))",
         "%%tracemodel range\nfor _ in range(2): model(x)",

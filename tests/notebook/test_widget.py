@@ -240,6 +240,15 @@ def test_a_widget_lets_go_when_its_cell_runs_again(shell, ids):
     assert ask(shell.user_ns["other"], "materialize", slot=0)["shape"] == [2, 5, 8]
 
 
+def test_on_colab_a_widget_lets_go_when_its_cell_was_edited(shell):
+    shell.user_ns.update(traced=traced, nn=nn, batch=batch)
+    shell.parent_header = {"metadata": {"colab": {"cell_id": "a"}}}
+    shell.run_cell("run = traced(nn.Tanh(), batch()); widget = run.widget()").raise_error()
+    earlier = weakref.ref(shell.user_ns["run"])
+    shell.run_cell("run = traced(nn.ReLU(), batch()); widget = run.widget()").raise_error()
+    assert earlier() is None
+
+
 def test_a_widget_that_let_go_works_while_its_trace_lives(shell):
     shell.user_ns.update(traced=traced, nn=nn, batch=batch)
     shell.run_cell("run = traced(nn.Tanh(), batch()); widget = run.widget()", cell_id="a")

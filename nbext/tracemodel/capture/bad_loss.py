@@ -19,11 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracemodel.capture.stacks import function_name
 from tracemodel.capture import modules, source
 from tracemodel.capture.gradient_faults import DROPPING
 from tracemodel.capture.loss_graph import operator_of
 from tracemodel.capture.source import Function, Statement, called_name
+from tracemodel.capture.stacks import function_name
 from tracemodel.capture.tape import Note, root_nodes
 from tracemodel.log import forms
 from tracemodel.log.log import Log
@@ -280,7 +280,9 @@ def running_statements(frame: FrameType) -> Iterator[Statement]:
     for outer in modules.frames_from(frame):
         code, line = outer.f_code, outer.f_lineno or 0
         if source.is_users(code.co_filename) and not modules.is_machinery(code):
-            function = Function(code.co_filename, function_name(code), line, source.variables_of(outer))
+            function = Function(
+                code.co_filename, function_name(code), line, source.variables_of(outer)
+            )
             yield from [one for one in function.statements if one.first <= line <= one.last][::-1]
 
 

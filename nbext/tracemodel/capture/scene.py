@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tracemodel.capture.stacks import function_name
 from tracemodel.capture import source
 from tracemodel.capture.modules import frames_from
 from tracemodel.capture.source import Function, Statement
-from tracemodel.capture.stacks import StackRecorder
+from tracemodel.capture.stacks import StackRecorder, function_name
 from tracemodel.log.causes import Place
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Frame

@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tracemodel import torch_private
-from tracemodel.capture.stacks import function_name
 from tracemodel.capture import modules
-from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.stacks import function_name, is_hidden
 from tracemodel.log.schema import is_torchs_file
 
 UNKNOWN = object()
@@ -113,7 +112,9 @@ def failing_expression(entry: TracebackType) -> ast.AST | None:
         lines[0] = lines[0][start:]
         with suppress(SyntaxError, ValueError):
             return ast.parse(f"({b''.join(lines).decode(errors='ignore')})", mode="eval").body
-    statement = Function(code.co_filename, function_name(code), entry.tb_lineno, {}).at(entry.tb_lineno)
+    statement = Function(code.co_filename, function_name(code), entry.tb_lineno, {}).at(
+        entry.tb_lineno
+    )
     if statement is None:
         return None
     is_expression = isinstance(statement.node, ast.Assign | ast.Return | ast.Expr)
