@@ -34,6 +34,13 @@ def test_against_shows_the_first_divergence_and_its_heatmaps(notebook):
     expect(widget.get_by_label("Selected pair")).to_contain_text("port.layers.0.norm")
     expect(widget.get_by_role("table")).to_contain_text("identical")
 
+    widget.get_by_role("tab", name="Sensitivity").click()
+    button(widget, "Rank the layers").click()
+    worst = widget.get_by_role("table", name="Sensitivity").get_by_role("row").nth(1)
+    expect(worst).to_contain_text("Inf")
+    button(worst, "model.layers.5.mlp.down").click()
+    expect(widget.get_by_role("treeitem", selected=True)).to_contain_text("first divergence")
+
 
 def test_summaries_are_labelled_and_unpaired_calls_listed(notebook):
     notebook.run("%%tracemodel ref --quiet --keep none\nmodel = Stack()\nmodel(batch());")

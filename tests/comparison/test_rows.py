@@ -8,7 +8,7 @@ from torch import nn
 
 import tracemodel
 from tests import models
-from tests.comparison.ports import record
+from tests.comparison.ports import LlamaPort, record
 from tracemodel import compare
 
 SAMPLE = models.tokens(4)
@@ -130,6 +130,39 @@ def test_an_encoder_and_an_encoder_decoder():
     comparison = compare(record(t5, SAMPLE, labels=labels), batch, row=1)
     comparison.assert_close()
     assert "a loss or other number for the whole batch was not compared" in comparison.verdict
+
+
+def test_a_port_pairs_up_although_its_tensors_are_larger():
+    model = models.llama(1)
+    port = LlamaPort(model)
+    alone = compare(record(model, SAMPLE), record(port, SAMPLE))
+    comparison = compare(record(model, SAMPLE), record(port, RIGHT), row=1)
+    comparison.assert_close()
+    assert [call.path for call in comparison.unpaired.candidate] == [
+        call.path for call in alone.unpaired.candidate
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_fused_encoder_has_nested_tensors_and_a_mask_that_marks_the_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x = torch.randn(3, 7, 8)
+    single = record(model, x[1:2, :4])
+    compare(single, record(model, x, src_key_padding_mask=RIGHT == 0), row=1).assert_close()
+    wrong = compare(single, record(model, x, src_key_padding_mask=RIGHT.roll(1, 0) == 0), row=1)
+    assert "src_key_padding_mask of row 1 lets 3 positions of padding through" in wrong.verdict
+
+
+def test_a_wrong_mask_without_effect_is_mentioned_and_a_static_cache_has_none():
+    model = models.llama(1)
+    unmasked = record(model, RIGHT, attention_mask=torch.ones_like(RIGHT))
+    comparison = compare(record(model, SAMPLE), unmasked, row=1)
+    comparison.assert_close()
+    assert "lets 3 positions of padding through" in comparison.verdict
+    static = {"cache_implementation": "static"}
+    runs = generated(model, SAMPLE, **static), generated(model, LEFT, LEFT_MASK, **static)
+    verdict = compare(*runs, row=1).verdict
+    assert verdict.startswith("The runs agree") and "mask" not in verdict
 
 
 def test_a_convnet_has_no_mask():

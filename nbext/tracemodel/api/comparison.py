@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -24,14 +25,16 @@ from tracemodel.comparison.report import Conclusion, compare_sides
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.findings.messages import at_step
-from tracemodel.log.errors import OptionError
+from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Gap, Role
-from tracemodel.log.wording import call_name, rank_names
+from tracemodel.log.wording import call_name, count, progress, rank_names
 from tracemodel.ranks.tensors import Counterparts, merged
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from tracemodel.comparison.sensitivity import Layer, Progress
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Comparison(Displayable):
     def __init__(self, reference: Trace, candidate: Trace, outcome: Outcome) -> None:
         self._reference, self._candidate, self._outcome = reference, candidate, outcome
         self._conclusion = report.conclude(outcome)
+        self._ranking: list[Layer] | None = None
+        """The latest result of `sensitivity`, which the widget shows."""
 
     @property
     def first(self) -> Divergence | None:
@@ -86,6 +91,45 @@ class Comparison(Displayable):
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each pair of tensors, in the order in which they arose."""
         return report.comparison_table(self._outcome)
+
+    def sensitivity(self, step: int | None = None) -> pd.DataFrame:
+        """One row for each layer, the largest `output_effect` first. It runs both models again.
+
+        `added_error` is the relative L2 error of the candidate's layer on the reference's inputs.
+        `output_effect` is that of the model's output when only this layer's result is the
+        candidate's. `step` defaults to the first that was compared.
+        """
+        import pandas as pd
+
+        layers, log = self._rank_layers(step, progress), self._reference._log
+        if failed := [layer for layer in layers if layer.problem]:
+            warnings.warn(
+                f"{count(len(failed), 'layer')} could not be swapped, which shows as NaN. "
+                f"For {call_name(log, failed[0].call)}: {failed[0].problem}.",
+                stacklevel=2,
+            )
+        sites = [log.site_of(layer.call) for layer in layers]
+        return pd.DataFrame(
+            {
+                "path": [site.path for site in sites],
+                "type": [site.type for site in sites],
+                "output_effect": [layer.output_effect for layer in layers],
+                "added_error": [layer.added_error for layer in layers],
+            }
+        )
+
+    def _rank_layers(self, step: int | None, shown: Progress) -> list[Layer]:
+        from tracemodel.comparison.sensitivity import sensitivity
+
+        ours, theirs = self._reference._recording, self._candidate._recording
+        if ours is None or theirs is None:
+            raise ReplayError(
+                f"sensitivity() runs both models, and the {SIDE_NAMES[ours is not None]} is a "
+                "saved trace, which holds no model. Trace both in this process."
+            )
+        with unobserved():
+            self._ranking = sensitivity(self._outcome, (ours, theirs), step, shown)
+        return self._ranking
 
     def assert_close(self) -> None:
         """Raise `AssertionError` with the report, unless the runs are known to agree."""

@@ -11,6 +11,8 @@ Start with `report.compare_sides`, which runs the stages in this order:
 5. `explain` puts that divergence into words, and `padding` looks for its cause among the inputs.
    If there is none, `evidence` decides whether there is enough to say that the runs agree.
 
+`sensitivity` comes afterwards, on request. It runs both models again, to rank the paired layers.
+
 All of them use `side`, which is one run as arrays, and `metrics`, which measures the difference
 between two tensors and says how much of it rounding explains. In the code, `ours` and `left`
 belong to the reference, and `theirs` and `right` to the candidate.

@@ -8,6 +8,7 @@ result is a `BatchRow`, which the later stages treat like any other side.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -17,9 +18,10 @@ import torch
 from torch import Tensor
 
 from tracemodel.comparison import metrics
+from tracemodel.comparison.pairs import Pairs, Rename, pair_calls
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import Side
-from tracemodel.log.errors import OptionError, TensorUnavailable
+from tracemodel.log.errors import OptionError, TensorUnavailable, TraceFormatError
 from tracemodel.log.index import Column, Groups
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role, Summary
@@ -31,8 +33,11 @@ from tracemodel.torch_private import no_function_modes
 
 _SAME_SAMPLE = 0.02
 """An input may be this far from the sample, since it may have been cast or computed in a batch."""
+_CUT_ROLES = Role.INPUT, Role.OUTPUT
 _MOST_OFFSETS = 512
 _MOST_PADDINGS = 8
+_OF_WHOLE_BATCH = re.compile(r"(cache_position|\.(data|batch_sizes|(un)?sorted_indices))$")
+"""Positions in a cache rightly count the padding, and a `PackedSequence` interleaves the rows."""
 _POOLED = "It is one number for the whole batch."
 _NO_PLACE = "The row's place in it could not be told."
 _NOT_KEPT = 'A row can only be cut from the whole tensor. Trace the batch with keep="all".'
@@ -227,8 +232,11 @@ class Cut(NamedTuple):
     indices: tuple[tuple[int, ...] | None, ...]
     """By axis. `None` takes all."""
     shape: tuple[int, ...]
+    part: int | None = None
+    """Of a nested tensor, which has no padding: the row."""
 
     def of(self, tensor: Tensor) -> Tensor:
+        tensor = metrics.plain(tensor) if self.part is None else tensor.unbind()[self.part]
         for axis, indices in enumerate(self.indices):
             if indices is not None:
                 tensor = tensor.index_select(axis, torch.tensor(indices).long())
@@ -297,10 +305,23 @@ class BatchRow(Side):
         if slot in self._why_unread:
             raise TensorUnavailable(self._why_unread[slot])
         tensor = self.whole.fetch(slot)
-        return self._cuts[slot].of(metrics.plain(tensor)) if slot in self._cuts else tensor
+        return self._cuts[slot].of(tensor) if slot in self._cuts else tensor
 
     def is_kept(self, slot: int) -> bool:
         return slot not in self._why_unread and self.whole.is_kept(slot)
+
+
+def row_of(reference: Side, whole: Side, rename: Rename | None, row: int) -> tuple[BatchRow, Pairs]:
+    """Cutting needs the pairs, and a port's layers pair by their values, which need the cut."""
+    sides = reference, whole
+    sizes = [side.numels[side.main_inputs[side.main_inputs != NONE][:1]].sum() for side in sides]
+    scale = sizes[1] / sizes[0] if min(sizes) > 0 else 1
+    first = pair_calls(reference, whole, rename, scale)
+    side = BatchRow(Outcome(reference, whole, first, None), row)
+    pairs = pair_calls(reference, side, rename, scale)
+    if np.array_equal([first.reference, first.candidate], [pairs.reference, pairs.candidate]):
+        return side, pairs
+    return BatchRow(Outcome(reference, whole, pairs, None), row), pairs
 
 
 def _batches(outcome: Outcome, row: int) -> dict[int, Batch]:
@@ -351,7 +372,7 @@ class _Cutter:
         """By slot: its value in `_measured`."""
         self._shapes: dict[int, tuple[int | None, ...] | None] = {}
         """By slot: the shape of its counterpart."""
-        rows = outcome.rows[np.isin(outcome.rows["role"], (Role.INPUT, Role.OUTPUT))]
+        rows = outcome.rows[np.isin(outcome.rows["role"], _CUT_ROLES)]
         roots = np.array(list(batches), np.int64)
         known: dict[tuple[int, int, int], int] = {}
         cells = rows[["pair", "reference", "candidate"]].tolist()
@@ -359,15 +380,33 @@ class _Cutter:
             root = int(roots[roots.searchsorted(pair, side="right") - 1]) if len(roots) else NONE
             key = root, self._reference.values[left], self._whole.values[right]
             self._shapes[right] = self._reference.signature(left).shape
-            # Operators also build masks and indices, which have no one place for a row. And a
-            # position in a cache rightly counts the padding.
-            is_index = self._whole.name(right) == "cache_position"
-            if root == NONE or is_index or self._whole.is_op[self._whole.owners[right]]:
+            # Operators also build masks and indices, which have no one place for a row.
+            is_op = self._whole.is_op[self._whole.owners[right]]
+            if root == NONE or is_op or _OF_WHOLE_BATCH.search(self._whole.name(right)):
                 self.why_unread[right] = _NO_PLACE
             elif (twin := known.setdefault(key, right)) == right:
                 self._cut(left, right, batches[root])
             else:
                 self._copy(twin, right)
+        self._cut_unpaired(outcome.unpaired()[1])
+
+    def _cut_unpaired(self, calls: Column) -> None:
+        """Like the paired tensors of their shape, so that their values may yet pair them."""
+        whole = self._whole
+
+        def kind(slot: int) -> tuple[int, object]:
+            return whole.steps[whole.owners[slot]], whole.signature(slot).shape
+
+        cuts = {kind(slot): cut for slot, cut in self.cuts.items() if cut.part is None}
+        is_wanted = np.isin(whole.owners, calls[~whole.is_op[calls]])
+        for slot in np.flatnonzero(is_wanted & np.isin(whole.roles, _CUT_ROLES)).tolist():
+            if kind(slot) in cuts and (tensor := whole.read(slot)) is not None:
+                self._measure(slot, cuts[kind(slot)], tensor)
+
+    def _measure(self, slot: int, cut: Cut, tensor: Tensor) -> None:
+        self.cuts[slot] = cut
+        with no_function_modes():
+            self._tickets[slot] = self._meter.measure(cut.of(tensor), None)
 
     def _copy(self, twin: int, slot: int) -> None:
         if twin in self.why_unread:
@@ -377,26 +416,34 @@ class _Cutter:
 
     def _cut(self, left: int, right: int, batch: Batch) -> None:
         ours, theirs = _shape(self._reference, left), _shape(self._whole, right)
-        if ours is None or theirs is None:
-            self.why_unread[right] = _NO_PLACE
-        elif ours == theirs:
+        if ours is not None and ours == theirs:
             is_number = math.prod(ours) == 1 and self._whole.is_float[self._whole.values[right]]
             if is_number and batch.size > 1:
                 self.why_unread[right] = _POOLED
-        elif not (cuts := _cuts(ours, theirs, batch, self._row)):
+            return
+        is_nested = self._whole.signature(right).layout in ("nested", "jagged")
+        cuts = [] if ours is None or theirs is None else _cuts(ours, theirs, batch, self._row)
+        if ours is None or not (cuts or is_nested):
             self.why_unread[right] = _NO_PLACE
-        elif (tensor := self._whole.read(right)) is None:
+            return
+        try:
+            tensor = self._whole.fetch(right)
+        except TraceFormatError:
+            raise
+        except TensorUnavailable:
             self.why_unread[right] = self._whole.why_unread(right) or _NOT_KEPT
-        elif (cut := self._nearest(cuts, left, tensor)) is None:
+            return
+        if is_nested:
+            sizes = [part.numel() for part in tensor.unbind()[self._row : self._row + 1]]
+            cuts = [Cut((), ours, self._row)] if sizes == [math.prod(ours)] else []
+        if (cut := self._nearest(cuts, left, tensor)) is None:
             self.why_unread[right] = _NO_PLACE
         else:
-            self.cuts[right] = cut
-            with no_function_modes():
-                self._tickets[right] = self._meter.measure(cut.of(tensor), None)
+            self._measure(right, cut, tensor)
 
     def _nearest(self, cuts: list[Cut], left: int, tensor: Tensor) -> Cut | None:
-        if len(cuts) == 1:
-            return cuts[0]
+        if len(cuts) < 2:
+            return next(iter(cuts), None)
         ours = self._reference.read(left)
         return None if ours is None else min(cuts, key=lambda cut: _distance(ours, cut.of(tensor)))
 

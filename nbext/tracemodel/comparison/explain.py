@@ -365,7 +365,8 @@ def _quantization(calls: list[tuple[Side, int]]) -> Iterator[str]:
     if ours != theirs:
         yield (
             f"Only the {SIDE_NAMES[theirs]} is quantized, which costs more than rounding does. "
-            "Pass rtol and atol to say how much error is acceptable."
+            "Pass rtol and atol to say how much error is acceptable, or call sensitivity() "
+            "to see which layers do the harm."
         )
 
 

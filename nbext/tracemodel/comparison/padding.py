@@ -6,7 +6,7 @@ Each cause is a clause that follows a colon in the verdict, and may go on to say
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from torch import Tensor
 from tracemodel.comparison import metrics
 from tracemodel.comparison.batch import (
     Argument,
+    Batch,
     BatchRow,
     Inputs,
+    Padding,
     is_mask,
     is_positions,
     masks_in,
@@ -162,7 +164,12 @@ class _RowCauses:
         if is_training and "BatchNorm" in self._side.log.site_of(call).type:
             yield "in training mode it normalizes by the statistics of the whole batch. Call eval()"
         elif may_mix_positions(self._outcome, self._culprit):
-            causes = [*self._reads_padding(), *self._masks(), *self._shifted_positions()]
+            causes = [
+                *self._reads_padding(),
+                *_wrong_masks(self._inputs, self._batch, self._row),
+                *self._missing_mask(),
+                *self._shifted_positions(),
+            ]
             if not causes and self._culprit.kind == "input":
                 causes.append(f"row {self._row} was given another {self._name}")
             yield from causes
@@ -216,56 +223,23 @@ class _RowCauses:
                         )
                         return
 
-    def _masks(self) -> Iterator[str]:
-        inputs, size = self._inputs, self._batch.size
-        ours, theirs = masks_in(inputs.ours), masks_in(inputs.theirs)
-        for name, mask in theirs.items():
-            # The last query of a square mask may itself be padding, and be treated in any way.
-            if len(mask) % size == 0 and (inputs.theirs[name].ndim == 2 or not self._is_right()):
-                own = ours[name][0] if name in ours else None
-                yield from self._faults_of(name, mask[self._row * len(mask) // size], own)
-        own_paddings = [pad for pad in self._paddings if pad.call == inputs.call]
+    def _missing_mask(self) -> Iterator[str]:
+        inputs = self._inputs
+        paddings = [pad for pad in self._paddings if pad.call == inputs.call]
+        groups = forms.entries(self._side.form(inputs.call, Role.INPUT))
+        given = [
+            name for _, group in groups for name, part in forms.entries(group) if part != "None"
+        ]
         # A recurrent model takes lengths in place of a mask.
-        has_lengths = any("len" in name.lower() for name in self._argument_names())
-        has_mask = any(is_mask(name, tensor) for name, tensor in inputs.theirs.items())
-        if own_paddings and not (has_mask or has_lengths):
-            padding = count(len(own_paddings[0].positions), "position")
+        has_mask = any("len" in name.lower() for name in given) or any(
+            is_mask(name, tensor) for name, tensor in inputs.theirs.items()
+        )
+        if paddings and not has_mask:
+            padding = count(len(paddings[0].positions), "position")
             model = call_name(self._side.log, inputs.call)
             # generate() leaves out a mask that is all ones.
             name = "attention_mask" if "input_ids" in inputs.theirs else "mask"
             yield f"row {self._row} has {padding} of padding, and {model} got no {name} to hide it"
-
-    def _is_right(self) -> bool:
-        return any(padding.is_right for padding in self._paddings)
-
-    def _argument_names(self) -> list[str]:
-        groups = forms.entries(self._side.form(self._inputs.call, Role.INPUT))
-        return [
-            name for _, group in groups for name, part in forms.entries(group) if part != "None"
-        ]
-
-    def _faults_of(self, name: str, mask: Tensor, own: Tensor | None) -> Iterator[str]:
-        """`own` is the reference's mask, which may have padding too."""
-        length, paddings = len(mask), self._batch.paddings
-        fitting = [pad for pad in paddings if pad.length == length] or [
-            pad for pad in paddings if pad.length < length
-        ]
-        if own is not None:
-            fitting = [pad for pad in fitting if pad.fits(len(own), length)]
-        known = [marks for ending, marks in _MARKS_REAL.items() if name.endswith(ending)]
-        faults = []
-        for padding in fitting:
-            for marks_real in known or (True, False):
-                is_real = torch.zeros(length, dtype=torch.bool)
-                is_real[list(padding.others(length))] = True if own is None else own == marks_real
-                is_open = mask == marks_real
-                faults.append((int((is_open & ~is_real).sum()), int((is_real & ~is_open).sum())))
-        opened, hidden = min(faults, key=sum, default=(0, 0))
-        clauses = [f"lets {count(opened, 'position')} of padding through"] * bool(opened)
-        clauses += [f"hides {count(hidden, 'real position')}"] * bool(hidden)
-        if clauses:
-            words = " and ".join(clauses) if known else "does not match its padding"
-            yield f"the {name} of row {self._row} {words}"
 
     def _shifted_positions(self) -> Iterator[str]:
         both = _differing(self._outcome, self._culprit)
@@ -273,10 +247,63 @@ class _RowCauses:
             return
         shifts = torch.unique(both[1].long() - both[0].long()).tolist()
         if len(shifts) == 1 and any(len(pad.positions) == shifts[0] for pad in self._paddings):
-            is_left = not self._is_right()
+            is_left = not any(padding.is_right for padding in self._paddings)
             yield (
                 f"the positions of row {self._row} count its padding, and so are {shifts[0]:,} too "
                 "high. Pass position_ids that count only real tokens"
                 + ", or pad on the right"
                 * is_left
             )
+
+
+def _wrong_masks(inputs: Inputs, batch: Batch, row: int) -> Iterator[str]:
+    ours = masks_in(inputs.ours)
+    for name, mask in masks_in(inputs.theirs).items():
+        given, beams = inputs.theirs[name], len(mask) // batch.size
+        # A causal mask is square, with a row for each query in place of each sample.
+        is_by_sample = len(mask) == batch.size or len(mask) == beams * batch.size != mask.shape[1]
+        # The last query may itself be padding, and then be treated in any way.
+        is_unclear = given.ndim == 4 and any(padding.is_right for padding in batch.paddings)
+        if is_unclear or not is_by_sample or row >= batch.size:
+            continue
+        known = [marks for ending, marks in _MARKS_REAL.items() if name.endswith(ending)]
+        # An additive mask lets real positions through, whatever its name.
+        known = [True] if known and given.is_floating_point() else known
+        own = ours[name][0] if name in ours else None
+        faults = _mask_faults(mask[row * beams], own, batch.paddings, known or [True, False])
+        opened, hidden = min(faults, key=sum, default=(0, 0))
+        clauses = [f"lets {count(opened, 'position')} of padding through"] * bool(opened)
+        # A mask for each query may also hide what lies outside a sliding window.
+        clauses += [f"hides {count(hidden, 'real position')}"] * (hidden > 0 and given.ndim == 2)
+        if clauses:
+            words = " and ".join(clauses) if known else "does not match its padding"
+            yield f"the {name} of row {row} {words}"
+
+
+def _mask_faults(
+    mask: Tensor, own: Tensor | None, paddings: Sequence[Padding], meanings: list[bool]
+) -> Iterator[tuple[int, int]]:
+    """Yields (padded positions let through, real ones hidden) for each way to read a row's mask.
+
+    `own` is the reference's, which may pad too. `meanings` is what may mark a real position.
+    """
+    length = len(mask)
+    fitting = [pad for pad in paddings if pad.length == length] or [
+        pad for pad in paddings if pad.length < length
+    ]
+    for padding in (pad for pad in fitting if own is None or pad.fits(len(own), length)):
+        for marks_real in meanings:
+            is_real = torch.zeros(length, dtype=torch.bool)
+            is_real[list(padding.others(length))] = True if own is None else own == marks_real
+            is_open = mask == marks_real
+            yield int((is_open & ~is_real).sum()), int((is_real & ~is_open).sum())
+
+
+def mask_despite_agreement(outcome: Outcome) -> str:
+    """A wrong mask in the row's first call. Half precision can hide what it does."""
+    side = outcome.candidate
+    if not (isinstance(side, BatchRow) and side.batches):
+        return ""
+    root, batch = next(iter(side.batches.items()))
+    inputs = Inputs(outcome, root, side.whole, outcome.rows[outcome.rows["pair"] == root])
+    return next(_wrong_masks(inputs, batch, side.row or 0), "")

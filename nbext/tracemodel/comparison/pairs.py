@@ -63,10 +63,11 @@ class Pairs:
         return [pair, *self.ancestors_of(pair)][-1]
 
 
-def pair_calls(reference: Side, candidate: Side, rename: Rename | None) -> Pairs:
+def pair_calls(reference: Side, candidate: Side, rename: Rename | None, scale: float = 1) -> Pairs:
+    """`scale` is how many times larger the candidate's tensors may be, if it ran a batch."""
     renamed = _renamed_paths(rename, reference.log, candidate.log)
     passes, steps = _pair_passes(reference, candidate)
-    pairer = _Pairer(reference, candidate, renamed)
+    pairer = _Pairer(reference, candidate, renamed, scale)
     partners = np.full(len(reference.sites), NONE, np.int32)
     for left, right in progress(passes, len(passes), "Pairing calls"):
         positions = pairer.positions(left, right)
@@ -177,8 +178,10 @@ def _by_step(side: Side, calls: Column) -> dict[int, Column]:
 class _Pairer:
     """Pairs the calls of one pass. Passes that ran the same modules share the answer."""
 
-    def __init__(self, reference: Side, candidate: Side, renamed: dict[str, str]) -> None:
-        self._sides = reference, candidate
+    def __init__(
+        self, reference: Side, candidate: Side, renamed: dict[str, str], scale: float
+    ) -> None:
+        self._sides, self._scale = (reference, candidate), scale
         self._renamed = set(renamed.values())
         self._keys = [_keys(reference, renamed), _keys(candidate, {})]
         self._answers: dict[tuple[bytes, bytes], Column] = {}
@@ -196,7 +199,7 @@ class _Pairer:
 
     @cached_property
     def _aligner(self) -> Aligner:
-        return Aligner(*self._sides)
+        return Aligner(*self._sides, self._scale)
 
     def _by_path(self, left: Column, right: Column) -> Column:
         ours, theirs = self._positions_by_key(0, left), self._positions_by_key(1, right)
@@ -218,7 +221,8 @@ class _Pairer:
         if not (reference.is_leaf[left] and candidate.is_leaf[right]):
             return False
         ours, theirs = reference.main_outputs[left], candidate.main_outputs[right]
-        return NONE not in (ours, theirs) and reference.numels[ours] != candidate.numels[theirs]
+        sizes = reference.numels[ours], candidate.numels[theirs]
+        return NONE not in (ours, theirs) and not _is_same_size(*sizes, self._scale)
 
     def _positions_by_key(self, side: int, calls: Column) -> dict[str, list[int]]:
         positions, keys = defaultdict(list), self._keys[side]
@@ -343,8 +347,8 @@ class _Likeness(NamedTuple):
 
 
 class Aligner:
-    def __init__(self, reference: Side, candidate: Side) -> None:
-        self._sides = reference, candidate
+    def __init__(self, reference: Side, candidate: Side, scale: float) -> None:
+        self._sides, self._scale = (reference, candidate), scale
         sites = [*reference.log.sites, *candidate.log.sites]
         self._types = self._by_call(number_each(site.type for site in sites))
         self._paths = self._by_call(number_each(site.path for site in sites))
@@ -499,12 +503,17 @@ class Aligner:
         reference, candidate = self._sides
         ours, theirs = reference.numels[left], candidate.numels[right]
         distance = np.nan_to_num(summary_distance(reference, candidate, left, right), nan=np.inf)
-        may_match = (ours == theirs) | (ours == NONE) | (theirs == NONE)
+        may_match = _is_same_size(ours, theirs, self._scale) | (ours == NONE) | (theirs == NONE)
         return may_match, np.where(ours == theirs, distance, np.inf)
 
     def _by_call(self, by_site: Column) -> tuple[Column, Column]:
         reference, candidate = self._sides
         return by_site[reference.sites], by_site[candidate.sites + len(reference.log.sites)]
+
+
+def _is_same_size(ours: Column, theirs: Column, scale: float) -> Column:
+    same: Column = ours == theirs
+    return same if scale == 1 else same | (np.rint(ours * scale) == theirs)
 
 
 def _closeness(distance: Column) -> Column:

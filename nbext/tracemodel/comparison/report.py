@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tracemodel.comparison.batch import BatchRow
+from tracemodel.comparison.batch import row_of
 from tracemodel.comparison.check import check_rows
 from tracemodel.comparison.evidence import (
     about_methods,
@@ -26,7 +26,7 @@ from tracemodel.comparison.evidence import (
 from tracemodel.comparison.explain import Explanation, explain, known_differences
 from tracemodel.comparison.locate import locate
 from tracemodel.comparison.metrics import SINGLE, Tolerance
-from tracemodel.comparison.padding import input_causes
+from tracemodel.comparison.padding import input_causes, mask_despite_agreement
 from tracemodel.comparison.pairs import Rename, pair_calls
 from tracemodel.comparison.plain import (
     check_method_results,
@@ -63,9 +63,11 @@ def compare_sides(
     rename: Rename | None,
     row: int | None = None,
 ) -> Outcome:
-    outcome = Outcome(reference, candidate, pair_calls(reference, candidate, rename), tolerance)
-    if row is not None:
-        outcome = Outcome(reference, BatchRow(outcome, row), outcome.pairs, tolerance)
+    if row is None:
+        pairs = pair_calls(reference, candidate, rename)
+    else:
+        candidate, pairs = row_of(reference, candidate, rename, row)
+    outcome = Outcome(reference, candidate, pairs, tolerance)
     check_rows(outcome)
     check_plain_results(outcome)
     check_method_results(outcome)
@@ -280,6 +282,8 @@ def _provisos(outcome: Outcome) -> Iterator[str]:
     if (sizes[0] != sizes[1]).any():
         yield "one side returns only a part of the other's result"
     yield from _step_provisos(outcome)
+    if mask := mask_despite_agreement(outcome):
+        yield f"{mask}, with no more effect than rounding has"
     for side in outcome.both:
         for method in sorted(side.log.method_results.keys() - outcome.methods.keys())[:1]:
             if outcome.candidate.row is None:

@@ -68,6 +68,7 @@ class ComparisonService(TreeService):
             "pair": self.pair,
             "metrics": self.metrics,
             "unpaired": self.unpaired,
+            "sensitivity": self.sensitivity,
             "difference": self.difference,
             "differenceTile": self.difference_tile,
         }
@@ -118,6 +119,24 @@ class ComparisonService(TreeService):
             rows.append({"side": SIDE_NAMES[side], **call_json(log, call)})
         return {"total": total, "rows": rows}
 
+    def sensitivity(self, measure: bool) -> Json:
+        """The layers by the harm that they do. Without `measure`, only if that is known already."""
+        if measure:
+            protocol.require_idle()
+            self._comparison._rank_layers(None, protocol.progress)
+        if not (layers := self._comparison._ranking):
+            return {"step": None, "rows": []}
+        rows = [
+            {
+                **call_json(self.log, layer.call),
+                "output_effect": json_number(layer.output_effect),
+                "added_error": json_number(layer.added_error),
+                "problem": shorten(layer.problem, LONGEST_TEXT),
+            }
+            for layer in layers
+        ]
+        return {"step": int(self.steps[layers[0].call]), "rows": rows}
+
     def difference(self, row: int) -> Json:
         """Bind a row's two tensors to variables. `worst` is `None` if they cannot be subtracted."""
         self._held = None
@@ -166,7 +185,14 @@ class ComparisonService(TreeService):
             "totals": report.totals(self._outcome),
             "scope": {},
             "unpaired": sum(map(len, self._unpaired)),
+            "hasSensitivity": self._has_sensitivity(),
         }
+
+    def _has_sensitivity(self) -> bool:
+        """Whether both models can run again, and some layer has an error to follow."""
+        traces = self._comparison._reference, self._comparison._candidate
+        is_live = all(trace._recording and trace._recording.snapshots for trace in traces)
+        return is_live and self._outcome.candidate.row is None and bool((self._errors > 0).any())
 
     def _steps_by_call(self) -> Column:
         return self.log.iterations()[: len(self.outline)]

@@ -323,7 +323,7 @@ def _run_from_log(
     arguments.override(overrides, module)
     if isinstance(module, nn.Module):
         set_training(module, _training_flags(log, row))
-    borrow_modes(_modes(call.flags, builder.devices))
+    borrow_modes(modes_of(call.flags, builder.devices))
     baseline = Baseline(partial(_state_of, module))
     with refusing_random_numbers(_NO_RANDOM_STATE):
         result = arguments.pass_to(module)
@@ -406,7 +406,8 @@ def _training_flags(log: Log, row: int) -> dict[str, bool]:
     return flags
 
 
-def _modes(flags: int, devices: set[str]) -> Modes:
+def modes_of(flags: int, devices: set[str]) -> Modes:
+    """The present modes, with the grad mode and the autocast that a call's flags record."""
     dtypes = [dtype for flag, dtype in _AUTOCAST.items() if flags & flag]
     autocast = tuple((device, dtype) for dtype in dtypes[:1] for device in devices or {"cpu"})
     grad = bool(flags & CallFlag.GRAD_ENABLED)

@@ -16,7 +16,10 @@ import { ErrorChart } from "./ErrorChart";
 import { PairPanel } from "./PairPanel";
 import { PairRow } from "./PairRow";
 import type { ComparisonScreen, PairLine } from "./protocol";
+import { SensitivityPanel, useSensitivity } from "./SensitivityPanel";
 import { UnpairedTable } from "./UnpairedTable";
+
+const SENSITIVITY = "Sensitivity";
 
 export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>) {
   const channel = useContext(ChannelContext);
@@ -25,6 +28,8 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
   const { attempt, start, dismiss } = useAttempt(({ tensors: { row } }: Chosen) =>
     channel.ask("difference", { row }),
   );
+  const sensitivity = useSensitivity(tab === SENSITIVITY);
+  const unpaired = `Unpaired (${grouped(screen.unpaired)})`;
   useSharedSelection(navigation, selection);
 
   const { view, selected, problem } = navigation;
@@ -34,11 +39,15 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
       <Verdict screen={screen} onGoTo={goTo} />
       <ErrorChart screen={screen} step={view.step} selected={selected} onGoTo={goTo} />
       <div class="tm-toolbar">
-        <Tabs tabs={[LAYERS, `Unpaired (${grouped(screen.unpaired)})`]} tab={tab} onTab={onTab} />
+        <Tabs
+          tabs={[LAYERS, ...(screen.hasSensitivity ? [SENSITIVITY] : []), unpaired]}
+          tab={tab}
+          onTab={onTab}
+        />
         {tab === LAYERS && <TreeControls screen={screen} navigation={navigation} />}
       </div>
       <Problem text={problem} />
-      {tab === LAYERS ? (
+      {tab === LAYERS && (
         <div class="tm-panes" role="tabpanel" aria-label={tab}>
           <LayerTree
             navigation={navigation}
@@ -51,12 +60,18 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
             <PairPanel call={selected} shown={attempt?.subject.tensors.row} onShow={start} />
           )}
         </div>
-      ) : (
+      )}
+      {tab === SENSITIVITY && (
+        <div class="tm-all" role="tabpanel" aria-label={tab}>
+          <SensitivityPanel screen={screen} sensitivity={sensitivity} onGoTo={goTo} />
+        </div>
+      )}
+      {tab === unpaired && (
         <div class="tm-all" role="tabpanel" aria-label={tab}>
           <UnpairedTable unit={screen.unit} onGoTo={goTo} />
         </div>
       )}
-      {attempt && <DifferencePanel attempt={attempt} onClose={dismiss} />}
+      {attempt && <DifferencePanel attempt={attempt} unit={screen.unit} onClose={dismiss} />}
     </>
   );
 }

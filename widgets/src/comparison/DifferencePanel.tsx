@@ -17,10 +17,11 @@ export interface Chosen {
 
 interface Props {
   attempt: Attempt<Chosen, Difference>;
+  unit: string;
   onClose: () => void;
 }
 
-export function DifferencePanel({ attempt: { subject, result, problem }, onClose }: Props) {
+export function DifferencePanel({ attempt: { subject, result, problem }, unit, onClose }: Props) {
   const channel = useContext(ChannelContext);
   const { call, tensors } = subject;
   const named = tensors.reference ?? tensors.candidate;
@@ -30,7 +31,7 @@ export function DifferencePanel({ attempt: { subject, result, problem }, onClose
     <Drawer
       label="Heatmaps"
       title={`${call.name} · ${tensors.role === "grad" ? "gradient of " : ""}${named?.name}`}
-      subtitle={`step ${call.step} · ${named?.type}`}
+      subtitle={`${unit} ${call.step} · ${named?.type}`}
       waiting={
         !result && (isKept(tensors) ? "Reading the values…" : "Recomputing what was not kept…")
       }

@@ -19,6 +19,7 @@ export interface ComparisonRequests {
   pair: [{ call: number }, Pair];
   metrics: [{ call: number; page: number }, Page<MetricsRow>];
   unpaired: [{ page: number }, Page<UnpairedRow>];
+  sensitivity: [{ measure: boolean }, Sensitivity];
   difference: [{ row: number }, Difference];
   differenceTile: [{ row: number; side: Side | "difference" } & TileQuery, TileReply];
 }
@@ -28,6 +29,7 @@ export type Side = (typeof SIDES)[number];
 
 export interface ComparisonScreen extends Opening {
   unpaired: number;
+  hasSensitivity: boolean;
 }
 
 export interface Measured {
@@ -60,6 +62,19 @@ export interface Pair extends Judgement {
 
 export interface UnpairedRow extends SideCall {
   side: Side;
+}
+
+export interface LayerHarm extends SideCall {
+  output_effect: Figure;
+  added_error: Figure;
+  /** Why it has no figures. */
+  problem: string;
+}
+
+/** `step` is `null` until it has been measured. */
+export interface Sensitivity {
+  step: number | null;
+  rows: LayerHarm[];
 }
 
 export interface SideTensor {
