@@ -24,8 +24,12 @@ _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # The default of JupyterLab 4.4 to 4.6: a click reaches the kernel while a cell runs.
     "apputils-extension/kernels-settings": {"commsOverSubshells": "perCommTarget"},
+    # A cursor that blinks has the page painted again and again.
+    "codemirror-extension/plugin": {"defaultConfig": {"cursorBlinkRate": 0}},
     "notebook-extension/tracker": {"windowingMode": "none", "scrollPastEnd": False},
 }
+_PAGE_CONFIG = {"buildCheck": False, "disabledExtensions": {"ipyparallel-labextension": True}}
+"""Both keep the server busy, and have nothing to do with widgets."""
 _QUIET_CHROMIUM = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -48,13 +52,14 @@ class Server:
 def jupyterlab(folder: Path) -> Iterator[Server]:
     notebooks, token = folder / "notebooks", secrets.token_hex(16)
     notebooks.mkdir()
-    _write_settings(folder / "settings")
+    _write_settings(folder)
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={notebooks}"),
         *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--ServerApp.jpserver_extensions=jupyter_lsp=False",
+        "--ServerApp.jpserver_extensions=ipyparallel=False",
     ]
     with (folder / "server.log").open("w") as log:
         environment = {**_environment(folder), "JUPYTER_TOKEN": token}
@@ -149,8 +154,9 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 def _write_settings(folder: Path) -> None:
-    for plugin, settings in _SETTINGS.items():
-        file = folder / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+    files = {f"settings/@jupyterlab/{key}.jupyterlab-settings": _SETTINGS[key] for key in _SETTINGS}
+    for name, settings in {**files, "config/labconfig/page_config.json": _PAGE_CONFIG}.items():
+        file = folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(settings))
 
