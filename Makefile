@@ -34,7 +34,8 @@ lab: $(VENV)/.lab-installed
 # pip, npm and apt run side by side, and then the checks do.
 test:
 	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect $(VENV)/triton
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder \
+		$(PYTEST_FLAGS)
 
 lint: lint-python lint-widgets
 

@@ -20,6 +20,9 @@ settings.load_profile("repeatable")
 
 pytest.register_assert_rewrite("tests.oracle")
 
+LONGEST = ("browser/", "training/", "test_", "ranks/", "command/", "measure/", "benchmarks/")
+"""These run first, so that no worker is left with a long file when the others are done."""
+
 
 @pytest.fixture(autouse=True)
 def _seeded():
@@ -62,3 +65,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
             item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(LONGEST))
