@@ -47,7 +47,7 @@ for tensor, word in (
     for architecture in 75, 90:
         source = triton.compiler.ASTSource(kernel.measure, types, variant, aligned)
         target = GPUTarget("cuda", architecture, 32)
-        code = triton.compile(source, target, {"num_warps": kernel.WARPS}).asm
+        code = triton.compile(source, target, kernel.OPTIONS).asm
         # No subnormal is flushed to zero, and a dense tensor is read in wide loads.
         assert code["cubin"] and ".ftz" not in code["ptx"]
         assert variant["HAS_GAPS"] or "ld.global.v" in code["ptx"]

@@ -23,7 +23,8 @@ from tracemodel.measure.moments import Moments, Rows, merge
 
 WIDTH = 16
 """A row of results has the `Moments`, the two halves of a hash, and zeros."""
-WARPS = 8
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
+"""Triton 3.9 warns unless it is told of the second."""
 _AXES = 4
 _MOST_PROGRAMS = 512
 _LEAST_PER_PROGRAM = 16 * torch_kernel.ROW
@@ -208,7 +209,7 @@ def launch(tensor: Tensor, plan: Plan, results: Tensor) -> None:
     is_elsewhere = tensor.is_cuda and tensor.device.index != torch.cuda.current_device()
     with torch.cuda.device(tensor.device) if is_elsewhere else nullcontext():
         words = tensor.view(_WORDS[tensor.itemsize])
-        measure[(plan.programs,)](words, results, *plan.arguments, **plan.variant, num_warps=WARPS)
+        measure[(plan.programs,)](words, results, *plan.arguments, **plan.variant, **OPTIONS)
 
 
 def read(results: Sequence[Rows], sizes: Sequence[int]) -> tuple[list[int], Rows]:
