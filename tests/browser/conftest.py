@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import BrowserContext, expect, sync_playwright
 
 from tests.browser.lab import PATIENCE_SECONDS, Notebook, jupyterlab, launch_chromium
 
@@ -18,13 +18,20 @@ torch.set_num_threads(1)"""
 
 # Not for the whole session: Playwright runs an event loop, which would break tests of `await`.
 @pytest.fixture(scope="package")
-def shared_notebook(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Notebook]:
+def context() -> Iterator[BrowserContext]:
     expect.set_options(timeout=PATIENCE_SECONDS * 250)
-    with jupyterlab(tmp_path_factory.mktemp("lab")) as server, sync_playwright() as playwright:
-        context = launch_chromium(playwright).new_context(
+    with sync_playwright() as playwright:
+        yield launch_chromium(playwright).new_context(
             viewport={"width": 1500, "height": 1200},
             permissions=["clipboard-read", "clipboard-write"],
         )
+
+
+@pytest.fixture(scope="package")
+def shared_notebook(
+    context: BrowserContext, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Notebook]:
+    with jupyterlab(tmp_path_factory.mktemp("lab")) as server:
         yield Notebook(context.new_page(), server, "tests.ipynb")
 
 
