@@ -16,7 +16,7 @@ from tests.browser.models import batch
 
 pytestmark = pytest.mark.xdist_group("browser")
 
-APP = """
+APP = """\
 import marimo
 
 app = marimo.App(width="full")
