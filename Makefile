@@ -4,6 +4,7 @@ WORKERS ?= 2
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
+COLAB := $(VENV)/colab
 BUNDLE := nbext/tracemodel/notebook/static
 
 # pip would compile every file that it installs. Python compiles the fifth that the tests import.
@@ -17,11 +18,12 @@ define install_with_apt
 	$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(2)
 endef
 
-.PHONY: help lab test lint lint-python lint-widgets collect bench widgets fresh-bundle chromium node
+.PHONY: help lab test colab lint lint-python lint-widgets collect bench widgets fresh-bundle chromium node
 
 help:
 	@echo "make lab      install, then open the quickstart notebook in JupyterLab"
 	@echo "make test     install, then run the linters and every test"
+	@echo "make colab    install, then run the notebook tests on the versions that Colab has"
 	@echo "make lint     install, then run the linters and type checkers"
 	@echo "make bench    install, then print the benchmarks (BENCH_FLAGS=--help lists the parts)"
 	@echo "make widgets  build the front end into $(BUNDLE)"
@@ -33,9 +35,20 @@ lab: $(VENV)/.lab-installed
 
 # pip, npm and apt run side by side, and then the checks do.
 test:
-	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect $(VENV)/triton
+	$(MAKE) --no-print-directory --jobs=3 lint chromium fresh-bundle collect $(VENV)/triton $(COLAB)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder \
 		$(PYTEST_FLAGS)
+	$(MAKE) --no-print-directory colab
+
+# The notebook tests and one in a browser, with Colab's versions ahead of the environment's.
+# The slowest are left out, to keep it to about a minute.
+SLOW_IN_COLAB := sorted or neither_pandas or very_tensor or be_revealed or fifty_times or runs_again \
+	or run_all or ipyparallel or progress_of_a_loop or test_freeing or test_stored or test_terminal
+colab: $(COLAB) $(VENV)/.dev-installed
+	PYTHONPATH=$(abspath $(COLAB)) JUPYTER_PATH=$(abspath $(COLAB))/share/jupyter \
+		$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup \
+		tests/browser/test_tensors.py::test_materialize_hover_copy_and_download tests/notebook \
+		-k 'not ($(SLOW_IN_COLAB))' -W ignore::DeprecationWarning
 
 lint: lint-python lint-widgets
 
@@ -86,6 +99,12 @@ $(VENV)/.dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 # For its interpreter and its compiler. In the environment itself it would change what torch does.
 $(VENV)/triton: | $(BIN)/python
 	[ "$$(uname)" != Linux ] || $(BIN)/python -m pip install --no-compile --no-deps --target $@ triton==3.6.0
+
+# IPython 7 puts its extensions on the path, and their folder of tests would hide ours.
+$(COLAB): tests/colab-pins.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --no-compile --no-deps --target $@ --requirement $<
+	rm -r $@/IPython/extensions/tests
 
 widgets/node_modules/.installed: widgets/package.json widgets/package-lock.json | node
 	cd widgets && npm ci --no-audit --no-fund
