@@ -62,6 +62,37 @@ def batch() -> Tensor:
     return torch.randn(2, 5, 8, generator=torch.Generator().manual_seed(1))
 
 
+class Memory:
+    """A KV cache: for each layer, the keys so far."""
+
+    def __init__(self) -> None:
+        self.keys = [torch.zeros(2, 2, 0, 4)] * 3
+
+
+class CachedAttention(nn.Module):
+    def __init__(self, layer: int) -> None:
+        super().__init__()
+        self.layer, self.project = layer, nn.Linear(8, 8)
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        query = self.project(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        keys = memory.keys[self.layer] = torch.cat([memory.keys[self.layer], query], 2)
+        mixed = nn.functional.scaled_dot_product_attention(query, keys, keys)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class Attender(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(map(CachedAttention, range(3)))
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, memory)
+        return x
+
+
 def named(*names: str) -> nn.Sequential:
     model = nn.Sequential()
     for name in names:

@@ -56,3 +56,22 @@ function nonFinite(value: number): string {
   if (Number.isNaN(value)) return "NaN";
   return value > 0 ? "Inf" : "-Inf";
 }
+
+/** `950`, `1.23 k`, `135 M`. */
+export function prefixed(amount: number): string {
+  return scaled(amount, ["", "k", "M", "G", "T", "P"]);
+}
+
+export function byteSize(bytes: number): string {
+  return scaled(bytes, ["B", "kB", "MB", "GB", "TB"]);
+}
+
+export function duration(seconds: number): string {
+  return scaled(seconds * 1e6, ["µs", "ms", "s"]);
+}
+
+/** Each unit is a thousand times the one before. */
+function scaled(amount: number, [unit, ...larger]: string[]): string {
+  if (amount >= 999.5 && larger.length) return scaled(amount / 1000, larger);
+  return `${SIGNIFICANT.format(amount)} ${unit}`.trim();
+}

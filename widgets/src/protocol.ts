@@ -25,13 +25,15 @@ export interface TraceRequests {
   history: [{ call: number; tensor: TensorName | null }, History];
   parameters: [{ listing: Order & { step: number; text: string }; page: number }, ParameterPage];
   parameter: [{ parameter: number }, Record<"norm" | "grad_norm" | "update_ratio", Curve>];
+  cache: [{ call: number; page: number }, Page<CacheRow> & { bytes: number; idle: string[] }];
+  costs: [{ listing: CostListing; page: number }, Page<CostRow> & { whole: Costs }];
   /** Without a listing, these two give the parameters. */
-  dataframe: [{ listing: Listing | null }, { variable: string; rows: number }];
-  csv: [{ listing: Listing | null }, Download];
-  materialize: [{ slot: number }, Materialized];
-  tile: [{ slot: number } & TileQuery, TileReply];
+  dataframe: [{ listing: Listing | CostListing | null }, { variable: string; rows: number }];
+  csv: [{ listing: Listing | CostListing | null }, Download];
+  materialize: [{ slot: Slot }, Materialized];
+  tile: [{ slot: Slot } & TileQuery, TileReply];
   stepTokens: [{ page: number }, { rows: { step: number; text: string }[] }];
-  safetensors: [{ slot: number }, Download];
+  safetensors: [{ slot: Slot }, Download];
   chunk: [{ ticket: string }, { done: boolean; buffers: DataView[] }];
 }
 
@@ -206,6 +208,9 @@ export interface CallDetails {
   arguments: [string, string][];
   settings: [string, string][];
   source: Frame | null;
+  /** Whether to offer its attention weights, and its cache. */
+  attends: boolean;
+  hasCache: boolean;
 }
 
 export interface Order {
@@ -242,6 +247,57 @@ export interface TensorRow {
   kept: boolean;
   /** Why the values were never read. */
   unread: string | null;
+  /** Of an input: the call that returned it. */
+  from: { call: number; path: string; label: string } | null;
+}
+
+/** A tensor that a run of its step gives: a call's attention, or by name a part of its cache. */
+export interface Derived {
+  slot: [call: number, name: string | null];
+  path: string;
+  name: string;
+  step: number;
+}
+
+/** What Materialize opens. */
+export type Subject = TensorRow | Derived;
+
+export type Slot = Subject["slot"];
+
+export type Summary = Pick<
+  TensorRow,
+  "mean" | "std" | "min" | "max" | "norm" | "zeros" | "nan" | "inf"
+>;
+
+export type CacheRow = Derived & Summary & Pick<TensorRow, "shape" | "dtype">;
+
+export interface CostListing extends Order {
+  step: number;
+  text: string;
+  prune: boolean;
+  /** How often the user has asked to measure again. */
+  round: number;
+}
+
+export interface Costs {
+  calls: number;
+  seconds: number;
+  self_seconds: number;
+  flops: number;
+  parameters: number;
+  output_bytes: number;
+  saved_bytes: number | null;
+  /** The kinds of kernel that ran, and whose FLOPs torch does not count. */
+  uncounted: string[];
+}
+
+export interface CostRow extends Costs {
+  /** The first of its calls, if that was recorded. */
+  call: number | null;
+  path: string;
+  label: string;
+  type: string;
+  depth: number;
 }
 
 /** One tensor of a call, over all ranks. */
@@ -383,7 +439,7 @@ export interface Overview {
 }
 
 export interface Materialized extends Overview {
-  slot: number;
+  slot: Slot;
   code: string | null;
 }
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from tracemodel.capture.modules import running_shell
 from tracemodel.findings.masks import looks_like_mask
 from tracemodel.notebook import pictures
-from tracemodel.notebook.axes import hints_of
+from tracemodel.notebook.axes import Hints, attention_names, hints_of
 from tracemodel.notebook.elements import as_real
 from tracemodel.notebook.pictures import Span, Window, matrix_of
-from tracemodel.notebook.protocol import PAGE_ROWS, Binary, Json
+from tracemodel.notebook.protocol import PAGE_ROWS, Binary, Derived, Json, Slot
 from tracemodel.views.tokens import Labels, Tokens
 from tracemodel.views.tree import Outline
 from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
@@ -37,7 +37,10 @@ class Captions:
         self._has_overflow = any(cause.kind == "nonfinite" for cause in outline.causes)
         self.tokens = Tokens(outline.log, _vocabularies(tokenizers))
 
-    def overview(self, slot: int, tensor: Tensor) -> Json:
+    def overview(self, slot: Slot, tensor: Tensor) -> Json:
+        if isinstance(slot, Derived):
+            names = attention_names(tensor.ndim) if slot.name is None else {}
+            return pictures.overview(tensor, Hints(in_attention=True, names=names))
         hints, labels = hints_of(self._log, slot), self.tokens.of_slot(slot)
         hints = hints._replace(
             names={**hints.names, **(labels.names if labels else {})},
@@ -47,8 +50,13 @@ class Captions:
         reply = pictures.overview(tensor, hints)
         return {**reply, "remark": reply["remark"] or ("" if labels else self.tokens.remark)}
 
-    def tile(self, slot: int, window: Window, tensor: Tensor) -> Binary:
-        return labelled(pictures.tile(tensor, window), self.tokens.of_slot(slot), tensor, window)
+    def tile(self, slot: Slot, window: Window, tensor: Tensor) -> Binary:
+        labels = None
+        if isinstance(slot, int):
+            labels = self.tokens.of_slot(slot)
+        elif slot.name is None:
+            labels = self.tokens.of_attention(slot.call, tuple(tensor.shape))
+        return labelled(pictures.tile(tensor, window), labels, tensor, window)
 
     def steps(self, page: int) -> Json:
         """What each step of a generation read: a token, or the end of a prompt."""

@@ -13,7 +13,14 @@ import numpy as np
 from tracemodel.log.index import COUNTS, STATISTICS, Column, LogIndex, natural_key, search
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
-from tracemodel.log.wording import call_name, module_name, shape_text, sharding_text, short_dtype
+from tracemodel.log.wording import (
+    call_name,
+    module_name,
+    name_within,
+    shape_text,
+    sharding_text,
+    short_dtype,
+)
 from tracemodel.notebook.protocol import (
     PAGE_ROWS,
     Handler,
@@ -381,6 +388,8 @@ class TensorTable:
             # The row of a value that was never read says only that, so it needs no column.
             values = values[(cells["note"][values] == NONE) | (cells["nan"][values] != NONE)]
             idle = [name for name in COUNTS if not cells[name][values].any()]
+            inputs = self._slots[self._index.slots["role"][self._slots] == Role.INPUT]
+            idle += [] if (self._log.slots.take(inputs)["source"] != NONE).any() else ["from"]
             idle += ["device"] if len({signature.device for signature in signatures}) <= 1 else []
         is_sharded = any(signature.sharding for signature in signatures)
         return idle if is_sharded else [*idle, "placements"]
@@ -406,7 +415,7 @@ def _search_slots(index: LogIndex, text: str) -> Column:
 
 
 def tensor_row(log: Log, slot: int) -> Json:
-    call, role, name, value, *_ = log.slots[slot]
+    call, role, name, value, _, source, _ = log.slots[slot]
     row, signature = log.values[value], log.signature_of(value)
     is_plain = signature.shape is None or signature.layout == "strided"
     return {
@@ -425,13 +434,27 @@ def tensor_row(log: Log, slot: int) -> Json:
         **{name: json_count(getattr(row, name)) for name in COUNTS},
         "kept": value in log.store,
         "unread": None if row.note == NONE or value in log.store else log.names[row.note],
+        "from": _source_json(log, call, source) if role == Role.INPUT and source != NONE else None,
     }
+
+
+def _source_json(log: Log, call: int, source: int) -> Json:
+    """The label is what the nearest call around both would call it: `input_layernorm`."""
+    around = log.ancestors_of(call)
+    shared = next((outer for outer in log.ancestors_of(source) if outer in around), NONE)
+    label = name_within(log, source, shared)
+    if log.iteration_of(source) != log.iteration_of(call):
+        label += f", {log.training.unit} {log.iteration_of(source):,}"
+    return {"call": source, "path": call_name(log, source), "label": label}
 
 
 def _sort_keys(log: Log, index: LogIndex, name: str, slots: Column | slice) -> Column:
     """A new array of floats, with NaN where the cell is empty."""
     if name in ("call", "role"):
         return index.slots[name][slots].astype(np.float64)
+    if name == "from":
+        is_input, sources = index.slots["role"][slots] == Role.INPUT, index.slots["source"][slots]
+        return np.where(is_input & (sources != NONE), sources, np.nan)
     if name == "step":
         return log.iterations()[index.slots["call"][slots]].astype(np.float64)
     if name == "name":

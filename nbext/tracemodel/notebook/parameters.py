@@ -46,7 +46,7 @@ class ParameterTable:
         updates = np.flatnonzero(training.updates.column("iteration") == step)
         self._updates = [training.updates[row] for row in updates.tolist()]
         rows = (table[row] for row in np.flatnonzero(iterations == step).tolist())
-        rows = (row for row in rows if _matches(self._name(row), text))
+        rows = (row for row in rows if matches(text, self._name(row)))
         self._rows = sorted(rows, key=lambda row: row.parameter)
         # An optimizer may rest in some iterations, a scaler skip one, and a warm-up start from 0.
         stepped = {row.optimizer for row in self._updates if not row.skipped and row.lr != 0}
@@ -147,7 +147,9 @@ def _remark_on(
     return ("no change", tone) if row.update_ratio == 0 else ("", "plain")
 
 
-def _matches(name: str, text: str) -> bool:
-    """As the filter of the tree: every word is in the name, or fits it as a glob."""
-    name = name.lower()
-    return all(word in name or fnmatchcase(name, word) for word in text.lower().split())
+def matches(text: str, *names: str) -> bool:
+    """As the filter of the tree: every word is in one of the names, or fits it as a glob."""
+    return all(
+        any(word in name or fnmatchcase(name, word) for name in map(str.lower, names))
+        for word in text.lower().split()
+    )

@@ -20,7 +20,7 @@ from tracemodel.log.store import fingerprint_bytes, memory_of
 from tracemodel.notebook import elements
 from tracemodel.notebook.axes import Hints, layout_of
 from tracemodel.notebook.elements import as_real, drawable, magnitudes_of, widened
-from tracemodel.notebook.protocol import Binary, Json, RequestError, describe_error
+from tracemodel.notebook.protocol import Binary, Json, RequestError, Slot, describe_error
 
 ResultT = TypeVar("ResultT")
 
@@ -39,11 +39,11 @@ class Viewer:
     that has changed the tensor is fetched anew.
     """
 
-    def __init__(self, materialize: Callable[[int], Tensor]) -> None:
+    def __init__(self, materialize: Callable[[Slot], Tensor]) -> None:
         self._materialize = materialize
-        self._held: tuple[int, Tensor, int | None] | None = None
+        self._held: tuple[Slot, Tensor, int | None] | None = None
 
-    def open(self, slot: int) -> Tensor:
+    def open(self, slot: Slot) -> Tensor:
         """The slot's tensor, for the caller to keep."""
         self._held = None
         tensor = self._materialize(slot)
@@ -54,7 +54,7 @@ class Viewer:
             self._held = slot, tensor.clone(), None
         return tensor
 
-    def read(self, slot: int, reader: Callable[[Tensor], ResultT]) -> ResultT:
+    def read(self, slot: Slot, reader: Callable[[Tensor], ResultT]) -> ResultT:
         """What `reader` makes of the recorded values."""
         if self._held is not None and self._held[0] == slot:
             _, tensor, fingerprint = self._held

@@ -63,6 +63,27 @@ class Download(NamedTuple):
     pieces: Iterator[bytes]
 
 
+class Derived(NamedTuple):
+    """A call's attention weights, or with a `name` that tensor of its cache."""
+
+    call: int
+    name: str | None = None
+
+    @property
+    def code(self) -> str:
+        """What gets it from its call."""
+        return ".attention()" if self.name is None else f".cache[{self.name!r}]"
+
+
+Slot: TypeAlias = int | Derived
+"""A tensor that Materialize can open. One that the trace does not hold has no number."""
+
+
+def as_slot(given: int | Sequence[Any]) -> Slot:
+    """JSON makes a list of a `Derived`."""
+    return given if isinstance(given, int) else Derived(*given)
+
+
 class RequestError(TracemodelError):
     """A request cannot be met. The message is shown to the user as it is."""
 
@@ -194,17 +215,21 @@ def identifier(text: str) -> str:
     return f"tensor_{name}" if name[0].isdigit() else name
 
 
-def tensor_name(log: Log, slot: int) -> str:
+def tensor_name(log: Log, slot: Slot) -> str:
     """`mlp output`, or within a numbered block `layers 3 mlp output`."""
-    row = log.slots[slot]
-    site = log.site_of(row.call)
+    if isinstance(slot, Derived):
+        call, own = slot.call, [slot.name or "attention"]
+    else:
+        row = log.slots[slot]
+        call, own = row.call, [log.names[row.name], "grad" if row.role == Role.GRAD else ""]
+    site = log.site_of(call)
     parts = module_name(site).split(".")
     block = next((at for at, part in enumerate(parts) if part.isdigit()), None)
     if site.kind == "op":
         owner = [*([] if block is None else parts[max(block - 1, 0) :]), site.type]
     else:
         owner = parts[-1 if block is None else max(block - 1, 0) :]
-    return " ".join([*owner, log.names[row.name], "grad" if row.role == Role.GRAD else ""])
+    return " ".join([*owner, *own])
 
 
 def _is_reserved(name: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,17 +26,22 @@ from tracemodel.log.wording import (
     tensor_type,
     value_line,
 )
+from tracemodel.measure.tensors import signature_of
 from tracemodel.notebook import causes, charts, curves, pictures, protocol
+from tracemodel.notebook.inspection import Inspections
 from tracemodel.notebook.labels import Captions
 from tracemodel.notebook.pages import Request, TensorTable, TreeService, tensor_row
 from tracemodel.notebook.parameters import ParameterTable
 from tracemodel.notebook.protocol import (
     LONGEST_TEXT,
     Binary,
+    Derived,
     Download,
     Handler,
     Json,
     RequestError,
+    Slot,
+    as_slot,
     json_number,
     page_slice,
     require_idle,
@@ -64,7 +70,8 @@ class TraceService(TreeService):
         self._trace = trace = whole._view(rank)
         """Only the calls of `rank`. In a single process, it is the whole."""
         self._variable = variable
-        self._viewer = pictures.Viewer(partial(_fetch, trace))
+        self._inspections = Inspections(trace)
+        self._viewer = pictures.Viewer(partial(_fetch, trace, self._inspections))
         self._latest_across: tuple[int, CallAcross] | None = None
         super().__init__(self._outline())
         self._captions = Captions(self.outline, whole._tokenizers)
@@ -83,6 +90,8 @@ class TraceService(TreeService):
             "history": self.history,
             "parameters": self.parameters,
             "parameter": partial(curves.parameter_history, self.log),
+            "cache": self._inspections.cache,
+            "costs": self._inspections.costs,
             "dataframe": self.dataframe,
             "csv": self.csv,
             "folder": _free_folder,
@@ -116,6 +125,7 @@ class TraceService(TreeService):
             "error": error and shorten(error, LONGEST_TEXT),
             "arguments": _pairs(given),
             "settings": _pairs(site.attributes),
+            **self._inspections.offers(call),
         }
 
     def stack(self, call: int) -> Json:
@@ -158,35 +168,34 @@ class TraceService(TreeService):
         return ParameterTable(self.log, **listing).page(page)
 
     def dataframe(self, listing: Json | None) -> Json:
-        frame, name = self._frame(listing), "parameters_df" if listing is None else "trace_df"
-        if (variable := protocol.bind(name, frame)) is None:
+        name, frame = self._frame(listing)
+        if (variable := protocol.bind(f"{name}_df", frame)) is None:
             raise protocol.RequestError(
                 "A widget cannot make a variable here. Call the trace's to_dataframe() in a cell."
             )
         return {"variable": variable, "rows": len(frame)}
 
     def csv(self, listing: Json | None) -> Download:
-        name = "parameters.csv" if listing is None else "trace.csv"
-        return Download(name, protocol.csv_pieces(self._frame(listing)))
+        name, frame = self._frame(listing)
+        return Download(f"{name}.csv", protocol.csv_pieces(frame))
 
-    def materialize(self, slot: int) -> Json:
+    def materialize(self, slot: int | Sequence[Any]) -> Json:
         """Bind the tensor to a variable. The reply has its picture, and code that gets it."""
-        tensor, row = self._viewer.open(slot), self.log.slots[slot]
+        tensor = self._viewer.open(slot := as_slot(slot))
         overview = self._viewer.read(slot, partial(self._captions.overview, slot))
         variable = protocol.bind(protocol.tensor_name(self.log, slot), tensor)
-        is_sharded = self.log.signature_of(row.value).sharding is not None
-        within = _tensor_code(self._trace, slot)
-        name = within and _variable_of(self._whole, self._variable)
-        code = name and f"{name}{self._call_code(row.call, is_sharded)}{within}"
-        return {**overview, "slot": slot, "variable": variable, "code": code}
+        return {**overview, "slot": slot, "variable": variable, "code": self._code(slot)}
 
-    def tile(self, slot: int, **window: Any) -> Binary:
-        draw = partial(self._captions.tile, slot, pictures.Window.parse(**window))
-        return self._viewer.read(slot, draw)
+    def tile(self, slot: int | Sequence[Any], **window: Any) -> Binary:
+        draw = partial(self._captions.tile, as_slot(slot), pictures.Window.parse(**window))
+        return self._viewer.read(as_slot(slot), draw)
 
-    def safetensors(self, slot: int) -> Download:
-        name = protocol.identifier(protocol.tensor_name(self.log, slot))
-        layout = self.log.signature_of(self.log.slots[slot].value).layout
+    def safetensors(self, slot: int | Sequence[Any]) -> Download:
+        name = protocol.identifier(protocol.tensor_name(self.log, slot := as_slot(slot)))
+        if isinstance(slot, Derived):
+            layout = self._viewer.read(slot, signature_of).layout
+        else:
+            layout = self.log.signature_of(self.log.slots[slot].value).layout
         pieces = self._viewer.read(slot, partial(protocol.safetensors_pieces, name, layout=layout))
         return Download(f"{name}.safetensors", pieces)
 
@@ -371,13 +380,25 @@ class TraceService(TreeService):
         strip = [{"height": json_number(height), "nonFinite": flag} for height, flag in bars]
         return {"nonFinite": fold.non_finite, "strip": strip}
 
-    def _frame(self, listing: Json | None) -> pd.DataFrame:
-        """The tensors of `listing`, or without one the parameters."""
+    def _frame(self, listing: Json | None) -> tuple[str, pd.DataFrame]:
+        """Returns (a name, the tensors or costs of `listing`, or without one the parameters)."""
         from tracemodel.views.tables import parameter_table, tensor_table
 
         if listing is None:
-            return parameter_table(self.log)
-        return tensor_table(self.log, TensorTable(self.log, **listing).slots())
+            return "parameters", parameter_table(self.log)
+        if "round" in listing:
+            return "cost", self._inspections.cost_frame(listing)
+        return "trace", tensor_table(self.log, TensorTable(self.log, **listing).slots())
+
+    def _code(self, slot: Slot) -> str | None:
+        within: str | None
+        if isinstance(slot, Derived):
+            call, is_sharded, within = slot.call, False, slot.code
+        else:
+            row, within = self.log.slots[slot], _tensor_code(self._trace, slot)
+            call, is_sharded = row.call, self.log.signature_of(row.value).sharding is not None
+        name = within and _variable_of(self._whole, self._variable)
+        return name and f"{name}{self._call_code(call, is_sharded)}{within}"
 
     def _call_code(self, call: int, is_sharded: bool) -> str:
         rank = self.log.rank
@@ -396,8 +417,10 @@ def _pairs(texts: dict[str, str]) -> list[tuple[str, str]]:
     return pairs if rest <= 0 else [*pairs[:_MOST_ARGUMENTS], ("…", f"{rest:,} more")]
 
 
-def _fetch(trace: Trace, slot: int) -> Tensor:
+def _fetch(trace: Trace, inspections: Inspections, slot: Slot) -> Tensor:
     """The slot's tensor. Only one that has to be recomputed waits for a running cell."""
+    if isinstance(slot, Derived):
+        return inspections.fetch(slot)
     if trace._recording is not None:
         with suppress(TensorUnavailable):
             return trace._log.materialize(trace._log.slots[slot].value)

@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
 from torch.utils.module_tracker import ModuleTracker
 
 from tracemodel import torch_private
@@ -308,6 +307,9 @@ class _Flops(_Meter):
     """Asks torch's `FlopCounterMode`, and has it tell of the large kernels that it passes over."""
 
     def __init__(self) -> None:
+        # Not at the top, since it imports Triton, and every widget imports this file.
+        from torch.utils.flop_counter import FlopCounterMode, flop_registry
+
         super().__init__()
         kernels = torch_private.fused_kernels().items()
         notes = {op: partial(self._note, what) for op, what in kernels if op not in flop_registry}

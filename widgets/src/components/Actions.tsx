@@ -6,6 +6,8 @@ import { ONCE } from "../keys";
 export interface Action {
   label: string;
   title: string;
+  /** For a button that switches something on and off. */
+  pressed?: boolean;
   /** Gives what to say when it is done, and may `report` progress until then. */
   run: (report: (progress: ComponentChildren) => void) => Promise<ComponentChildren>;
 }
@@ -30,6 +32,7 @@ export function Actions({ actions }: { actions: Action[] }) {
           type="button"
           key={action.label}
           title={action.title}
+          aria-pressed={action.pressed}
           aria-busy={running.includes(action.label)}
           onClick={() => start(action)}
         >

@@ -4,18 +4,19 @@ import { type Action, Actions } from "../components/Actions";
 import { UNSORTED } from "../components/Table";
 import { classes } from "../format";
 import { useAnswer, useLatest } from "../hooks/useAnswer";
-import type { CallDetails, History, Screen, TensorName, TensorRow } from "../protocol";
+import type { CallDetails, History, Screen, Slot, Subject, TensorName } from "../protocol";
+import { CacheTable } from "./CacheTable";
 import { Source } from "./Source";
 import { TensorHistory } from "./TensorHistory";
 import { TensorTable } from "./TensorTable";
 
 interface Props {
   call: number;
-  shown?: number;
+  shown?: Slot;
   screen: Screen;
   onGoTo: (call: number) => void;
   actionsFor: (call: CallDetails) => Action[];
-  onMaterialize: (row: TensorRow) => void;
+  onMaterialize: (row: Subject) => unknown;
 }
 
 /** The selected call: where it was made, what it was given, and its tensors. */
@@ -24,9 +25,31 @@ export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
   const [order, setOrder] = useState(UNSORTED);
   // By name, so that the choice holds from step to step and from layer to layer.
   const [tensor, setTensor] = useState<TensorName | null>(null);
+  // It stays on, so that stepping through a generation shows the cache grow.
+  const [wantsCache, setWantsCache] = useState(false);
   const { screen } = tables;
   const history = useHistory(screen, call, tensor);
   if (problem) return <p class="tm-call tm-problem">{problem}</p>;
+  const showsCache = wantsCache && screen.replays && details?.hasCache;
+  const attention = ({ call, name, step }: CallDetails): Action => ({
+    label: "Attention",
+    title: "Run its step again, and show its attention weights",
+    async run() {
+      await tables.onMaterialize({ slot: [call, null], path: name, name: "attention", step });
+      return null;
+    },
+  });
+  const cache: Action = {
+    label: "Cache",
+    title: "Run its step again, and list the tensors inside its stateful arguments",
+    pressed: wantsCache,
+    run: async () => void setWantsCache(!wantsCache),
+  };
+  const actions = (details: CallDetails) => [
+    ...(screen.replays && details.attends ? [attention(details)] : []),
+    ...(screen.replays && details.hasCache ? [cache] : []),
+    ...actionsFor(details),
+  ];
   return (
     <section class="tm-call" aria-label="Selected call">
       {details && (
@@ -37,7 +60,7 @@ export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
               {details.kind === "module" ? details.type : details.qualifiedName}
             </span>
             {details.training && <span class="tm-badge">training</span>}
-            <Actions key={details.call} actions={actionsFor(details)} />
+            <Actions key={details.call} actions={actions(details)} />
           </div>
           {details.source && <Source call={details.call} frame={details.source} />}
           {details.error && <div class="tm-error">{details.error}</div>}
@@ -48,20 +71,29 @@ export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
           ))}
         </div>
       )}
-      <TensorTable
-        listing={{ call, text: "", ...order }}
-        onOrder={setOrder}
-        charted={history.value?.tensor?.slot}
-        onChart={history.value?.tensor ? ({ role, name }) => setTensor({ role, name }) : undefined}
-        {...tables}
-      />
-      {details && (
+      {showsCache ? (
+        <CacheTable call={details.call} {...tables} />
+      ) : (
+        <TensorTable
+          listing={{ call, text: "", ...order }}
+          onOrder={setOrder}
+          onGoTo={onGoTo}
+          charted={history.value?.tensor?.slot}
+          onChart={
+            history.value?.tensor ? ({ role, name }) => setTensor({ role, name }) : undefined
+          }
+          {...tables}
+        />
+      )}
+      {details && !showsCache && (
         <dl class={classes("tm-facts", stale && "tm-stale")}>
           <Pairs label="arguments" pairs={details.arguments} />
           <Pairs label="settings" pairs={details.settings} />
         </dl>
       )}
-      {details && <TensorHistory {...{ screen, history, onGoTo }} step={details.step} />}
+      {details && !showsCache && (
+        <TensorHistory {...{ screen, history, onGoTo }} step={details.step} />
+      )}
     </section>
   );
 }

@@ -2,19 +2,20 @@ import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
 import { Actions } from "../components/Actions";
 import { counted } from "../format";
-import type { Listing } from "../protocol";
+import type { CostListing, Listing } from "../protocol";
 import { download } from "./download";
 
 interface Props {
-  /** The rows of "All tensors", which are what is exported. `null` exports the parameters. */
-  listing: Listing | null;
+  /** The rows of "All tensors" or of "Cost", which are exported. `null` exports the parameters. */
+  listing: Listing | CostListing | null;
   onSave: () => void;
 }
 
 export function Exports({ listing, onSave }: Props) {
   const channel = useContext(ChannelContext);
   const tensors = listing?.text.trim() ? "the tensors that match the filter" : "all tensors";
-  const which = listing ? tensors : "all parameters over the whole run";
+  const rows = listing && "round" in listing ? "each module's cost" : tensors;
+  const which = listing ? rows : "all parameters over the whole run";
   return (
     <Actions
       actions={[

@@ -4,36 +4,42 @@ import { type Action, Actions, copying } from "../components/Actions";
 import { Drawer } from "../components/Drawer";
 import { TensorPicture } from "../heatmap/TensorPicture";
 import type { Attempt } from "../hooks/useAttempt";
-import type { Materialized, Screen, TensorRow } from "../protocol";
+import type { Materialized, Screen, Subject } from "../protocol";
 import { download } from "./download";
 import { isRecomputable } from "./tensorColumns";
 
 const RECOMPUTING = "No copy was kept. Recomputing it by running its step again…";
 const RECOMPUTED = "Recomputed. Its fingerprint equals the recorded one.";
+const DERIVING = "Running its step again…";
 const JOINED = "This is the whole tensor, joined from what the ranks saved.";
 const SHARD = "This is only the part that this rank holds.";
 
 interface Props {
-  attempt: Attempt<TensorRow, Materialized>;
+  attempt: Attempt<Subject, Materialized>;
   screen: Screen;
   onClose: () => void;
 }
 
 /** The materialized tensor, or why there is none. */
 export function TensorPanel({ attempt, screen, onClose }: Props) {
-  const { subject: row, result: tensor, problem } = attempt;
-  const recomputes = screen.replays && isRecomputable(row);
+  const { subject, result: tensor, problem } = attempt;
+  const row = "role" in subject ? subject : undefined;
+  const recomputes = screen.replays && row && isRecomputable(row);
+  const kind = row
+    ? `${row.device} ${row.dtype}${row.shape} ${row.placements}`
+    : tensor &&
+      `[${tensor.shape.join(", ")}] · from a run of the step that gave its recorded results`;
   return (
     <Drawer
       label="Materialized tensor"
-      title={`${row.path} · ${row.role === "grad" ? "gradient of " : ""}${row.name}`}
-      subtitle={`${screen.unit} ${row.step} · ${row.device} ${row.dtype}${row.shape} ${row.placements}`}
-      waiting={!tensor && (recomputes ? RECOMPUTING : "Reading the values…")}
+      title={`${subject.path} · ${row?.role === "grad" ? "gradient of " : ""}${subject.name}`}
+      subtitle={`${screen.unit} ${subject.step}${kind ? ` · ${kind}` : ""}`}
+      waiting={!tensor && (recomputes ? RECOMPUTING : row ? "Reading the values…" : DERIVING)}
       problem={problem}
       onClose={onClose}
     >
       {tensor && recomputes && <p class="tm-faint">{RECOMPUTED}</p>}
-      {tensor && row.placements && <p class="tm-faint">{screen.ranks ? JOINED : SHARD}</p>}
+      {tensor && row?.placements && <p class="tm-faint">{screen.ranks ? JOINED : SHARD}</p>}
       {tensor && <Contents key={tensor.variable} tensor={tensor} />}
     </Drawer>
   );

@@ -6,13 +6,13 @@ import { classes, counted } from "../format";
 import { usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
 import { useWidth } from "../hooks/useWidth";
-import type { Listing, Order, Screen, TensorRow } from "../protocol";
+import type { Listing, Order, Screen, Slot, TensorRow } from "../protocol";
 import { CALL_COLUMNS, isRecomputable, traceColumns } from "./tensorColumns";
 
 interface Props {
   listing: Listing;
   /** The slot of the tensor on display. */
-  shown?: number;
+  shown?: Slot;
   screen: Screen;
   onOrder: (order: Order) => void;
   onMaterialize: (row: TensorRow) => void;
@@ -53,8 +53,14 @@ export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ..
         row.name
       ),
   };
+  const source: Column<TensorRow> = {
+    name: "from",
+    title: ({ from }) => (from ? `Go to ${from.path}, which returned it` : ""),
+    content: ({ from }) =>
+      from && <PathLink path={from.label} onClick={() => onGoTo?.(from.call)} />,
+  };
   const columns: Column<TensorRow>[] = ofCall
-    ? [words("role"), name, ...CALL_COLUMNS]
+    ? [words("role"), name, source, ...CALL_COLUMNS]
     : [path, ...traceColumns(screen.unit, width < NARROW)];
   return (
     <Table

@@ -15,11 +15,12 @@ import { useNavigation } from "../hooks/useNavigation";
 import { type Selection, useSharedSelection } from "../hooks/useSharedSelection";
 import { LAYERS, useTabs } from "../hooks/useTabs";
 import { passFocusTo } from "../keys";
-import type { CallDetails, CallLine, FoldLine, Order, Screen, TensorRow, View } from "../protocol";
+import type { CallDetails, CallLine, FoldLine, Order, Screen, Subject, View } from "../protocol";
 import { AcrossPanel } from "./AcrossPanel";
 import { CallPanel } from "./CallPanel";
 import { CallRow } from "./CallRow";
 import { Charts } from "./Charts";
+import { CostPanel } from "./CostPanel";
 import { Exports } from "./Exports";
 import { FoldRow } from "./FoldRow";
 import { ParameterPanel } from "./ParameterPanel";
@@ -46,20 +47,26 @@ export interface Whereabouts {
 
 const TENSORS = "All tensors";
 const PARAMETERS = "Parameters";
+const COST = "Cost";
 const ACROSS = "Across ranks";
 
 export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Props) {
   const channel = useContext(ChannelContext);
   const navigation = useNavigation(screen.place);
-  const tabs = [LAYERS, screen.ranks && ACROSS, TENSORS, screen.hasParameters && PARAMETERS].filter(
-    (name) => typeof name === "string",
-  );
+  const tabs = [
+    LAYERS,
+    screen.ranks && ACROSS,
+    TENSORS,
+    screen.hasParameters && PARAMETERS,
+    screen.replays && COST,
+  ].filter((name) => typeof name === "string");
   const hasCalls = screen.place.nearest?.length !== 0;
   const wanted = whereabouts?.tab ?? (hasCalls ? LAYERS : PARAMETERS);
   const { tab, onTab, goTo } = useTabs(navigation, tabs.includes(wanted) ? wanted : LAYERS);
-  const tensor = useAttempt(({ slot }: TensorRow) => channel.ask("materialize", { slot }));
+  const tensor = useAttempt(({ slot }: Subject) => channel.ask("materialize", { slot }));
   const program = useAttempt(({ call }: CallDetails) => channel.ask("program", { call }));
   const [order, setOrder] = useState<Order>(UNSORTED);
+  const [costing, setCosting] = useState({ ...UNSORTED, round: 0 });
   const [saving, setSaving] = useState(false);
   useSharedSelection(navigation, selection);
 
@@ -88,6 +95,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
   if (!screen.steps) return verdict;
 
   const listing = { call: null, text: view.filter, ...order };
+  const costs = { ...costing, step: view.step, text: view.filter, prune: view.prune };
   const tables = { shown: tensor.attempt?.subject.slot, screen, onMaterialize: tensor.start };
   function toStep(step: number, call?: number | null) {
     if (call != null && tab !== PARAMETERS) return goTo(call);
@@ -109,7 +117,10 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
           navigation={navigation}
           without={tab === TENSORS ? ["stepper", "folding"] : tab === PARAMETERS ? ["folding"] : []}
         />
-        <Exports listing={tab === PARAMETERS ? null : listing} onSave={() => setSaving(!saving)} />
+        <Exports
+          listing={tab === PARAMETERS ? null : tab === COST ? costs : listing}
+          onSave={() => setSaving(!saving)}
+        />
       </div>
       {screen.generates && tab === LAYERS && <StepTokens step={view.step} onStep={toStep} />}
       {saving && <SaveForm onClose={() => setSaving(false)} />}
@@ -137,6 +148,14 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
               ))}
             </p>
           )}
+        </div>
+      ) : tab === COST ? (
+        <div class="tm-all" role="tabpanel" aria-label={tab}>
+          <CostPanel
+            listing={costs}
+            onChange={(change) => setCosting({ ...costing, ...change })}
+            onGoTo={goTo}
+          />
         </div>
       ) : (
         <div class="tm-panes" role="tabpanel" aria-label={tab}>

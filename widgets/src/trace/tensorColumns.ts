@@ -1,6 +1,6 @@
 import { amount, figure, whole, words } from "../cells";
 import type { Column } from "../components/Table";
-import type { TensorRow } from "../protocol";
+import type { Summary, TensorRow } from "../protocol";
 
 type Columns = Column<TensorRow>[];
 
@@ -10,7 +10,7 @@ export const TYPED_SHAPE: Column<TensorRow> = {
   title: (row) => `${row.device} ${row.dtype}${row.shape}`,
 };
 
-export const SUMMARY: Columns = [
+export const SUMMARY: Column<Summary>[] = [
   ...(["mean", "std", "min", "max"] as const).map((name) => figure(name)),
   ...(["nan", "inf", "zeros"] as const).map(amount),
   figure("norm"),
