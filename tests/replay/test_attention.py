@@ -1,5 +1,7 @@
 """`Call.attention()` and `Call.cache`, against eager attention and against plain hooks."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -200,3 +202,19 @@ def test_both_refuse_another_run_and_change_nothing(tmp_path):
             read(call)
         with pytest.raises(ReplayError, match="loaded from disk"):
             read(loaded)
+
+
+def test_a_new_error_that_the_model_catches_is_refused():
+    def forgiving(x):
+        with contextlib.suppress(RuntimeError):
+            model.inner(x)
+        return x
+
+    model = Function(forgiving)
+    model.inner = Function(lambda x: F.scaled_dot_product_attention(x, x, x) @ model.weight)
+    model.weight = nn.Parameter(noise(8, 8))
+    with tracemodel.trace() as run:
+        model(noise(1, 2, 3, 8))
+    model.weight = nn.Parameter(noise(4, 4))
+    with pytest.raises(ReplayError, match=r"no longer gets to the end of model\.inner"):
+        run["inner"].attention()

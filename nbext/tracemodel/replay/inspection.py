@@ -50,6 +50,7 @@ class Inspector:
 def inspect(recording: Recording, row: int, inspector: Inspector) -> None:
     """Run the step as far as the end of the call `row`, or raise `ReplayError` if it strays."""
     log, within, strays = recording.log, set[RunningCall](), list[str]()
+    failure, has_returned = log.failures.get(row), False
 
     def check(call: RunningCall, role: Role, tensors: Mapping[str, Tensor]) -> None:
         if names := differing(log, call.row, role, tensors):
@@ -67,10 +68,11 @@ def inspect(recording: Recording, row: int, inspector: Inspector) -> None:
         inspector.enter(call)
 
     def on_exit(call: RunningCall) -> None:
+        nonlocal has_returned
         if call.row == row or not (call.row == NONE or call.is_operator):
             check(call, Role.OUTPUT, outputs_of(call))
         inspector.exit(call)
-        if call.row == row:
+        if has_returned := call.row == row:
             raise Stop
 
     with Globals(recording, row).rollback_on_error():
@@ -80,11 +82,10 @@ def inspect(recording: Recording, row: int, inspector: Inspector) -> None:
             rerun(step, on_enter, on_exit, operators=operators)
         except Exception as error:
             # What a call found before it crashed is often the very cause.
-            failure = log.failures.get(row)
             if not (within and failure and failure.type == type(error).__name__):
                 raise not_reproduced(step, f"it now fails with {error!r}") from error
-        if strays or not within:
-            missed = f"it no longer reaches {call_name(log, row)}"
+        if strays or not (has_returned or (within and failure)):
+            missed = f"it no longer gets to the end of {call_name(log, row)}"
             raise not_reproduced(step, strays[0] if strays else missed)
         inspector.finish(step)
 
