@@ -162,3 +162,17 @@ def test_it_refuses_without_both_models_as_they_ran(tmp_path):
     model.half()
     with pytest.raises(tracemodel.ReplayError, match=r"the reference cannot run.*deepcopy"):
         comparison.sensitivity()
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|reduce_range)")
+def test_a_statically_quantized_layer_gets_quantized_inputs():
+    from torch.ao import quantization
+
+    model = quantization.QuantWrapper(models.mlp()[0]).eval()
+    model.qconfig = quantization.get_default_qconfig()
+    observed = quantization.prepare(model)
+    observed(X)
+    small = quantization.convert(observed)
+    frame = compare(record(model, X), record(small, X)).sensitivity().set_index("path")
+    with torch.no_grad():
+        assert frame.output_effect["module"] == pytest.approx(error(model(X), small(X)))

@@ -2,7 +2,7 @@
 
 Start with `report.compare_sides`, which runs the stages in this order:
 
-1. `pairs` pairs the calls of the two runs.
+1. `pairs` pairs the calls of the two runs, by their paths or with `align`.
 2. `rows` pairs their tensors, one row for each pair. Its `Outcome` is what later stages fill in.
    With `row=`, `batch` then cuts the candidate's tensors down to that row.
 3. `cases` gathers what is known of each row, and `check` says whether its tensors agree. `plain`
