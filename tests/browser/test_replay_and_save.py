@@ -132,3 +132,31 @@ def test_only_a_click_of_its_own_replaces_a_trace(notebook, tmp_path):
     for gesture in (click_twice, hold_enter):
         form.get_by_label("Folder").fill(str(tmp_path / gesture.__name__))
         gesture(widget, form, "Saved.")
+
+
+def test_checks_and_a_patch(notebook):
+    widget = notebook.widget(
+        "%%tracemodel run\nmodel = Stack(2)\nmodel.layers[1].norm = torch.nn.Softmax(0)\n"
+        "donor = batch()\nmodel(donor);"
+    )
+    button(widget, "Checks").click()
+    widget.get_by_role("menuitem", name="All that apply").press("Enter")
+    results = widget.get_by_label("Results of the checks")
+    expect(results).to_contain_text("1 failed · 2 passed · 2 skipped")
+    button(results, "Show").click()
+    expect(selected_name(widget)).to_have_text("model.layers.1.norm")
+
+    button(widget, "Patch").click()
+    panel = widget.get_by_label("Patch", exact=True)
+    panel.get_by_label("Part").select_option(label="one channel")
+    panel.get_by_label("Replacement").select_option("donor")
+    panel.get_by_label("Index").fill("3")
+    button(panel, "Run").click()
+    expect(panel.get_by_role("listitem")).to_have_count(4)
+    expect(panel).to_contain_text("The output of model changes by")
+    button(panel, "Keep the trace").click()
+    expect(panel).to_contain_text("Now in patched")
+    is_equal = "patched['layers.1.norm'].output.materialize().eq(donor).all(0).all(0).nonzero()"
+    expect(notebook.run(is_equal)).to_contain_text("tensor([[3]])")
+    panel.get_by_label("Index").fill("2")
+    expect(panel.get_by_role("listitem")).to_have_count(0)

@@ -3,9 +3,10 @@
 import { createContext } from "preact";
 import type { ComparisonRequests } from "./comparison/protocol";
 import { type Connection, KernelGone, type OnProgress } from "./connection";
+import type { ExperimentRequests } from "./experiments";
 import type { Opening, TraceRequests } from "./protocol";
 
-type Requests = TraceRequests & ComparisonRequests;
+type Requests = TraceRequests & ExperimentRequests & ComparisonRequests;
 
 export type Request = keyof Requests;
 export type Given<Name extends Request> = Requests[Name][0];

@@ -69,8 +69,7 @@ class Report:
         width = max(len(self._title(result)) for result in self._results)
         lines = []
         for result in self._results:
-            first, *details = [*result.lines, *result.omissions]
-            first = f"Skipped, because {first}." if result.status == "skipped" else first
+            first, *details = result.sentences()
             mark = {"passed": "✓", "failed": "⚠", "skipped": "-"}[result.status]
             lines.append(f"{mark} {self._title(result):<{width}}  {first}")
             lines += [f"{'':<{width + 4}}{detail}" for detail in details]

@@ -22,6 +22,7 @@ from tracemodel.experiments.inputs import (
 from tracemodel.experiments.locate import Culprit, Fault, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
 from tracemodel.experiments.trials import Probe, Trial
+from tracemodel.findings.messages import at_step
 
 
 def check_batch(bench: Bench) -> Fault | list[str]:
@@ -48,7 +49,8 @@ def check_batch(bench: Bench) -> Fault | list[str]:
             return _fault(inputs, trial.culprit(error), change)
     if not has_varied:
         raise Skipped(failure or "changing the samples changed no result")
-    shown = f"The {size} samples along axis {axis} of {main} do not affect each other."
+    when = at_step(bench.log, bench.row)
+    shown = f"The {size} samples along axis {axis} of {main} do not affect each other{when}."
     return [shown, *probe.remark(bench.baseline, "samples"), *norm_remark(bench)]
 
 

@@ -24,8 +24,8 @@ from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals
 
 CHECKS = ("batch", "causal", "padding", "determinism", "gradients", "compile")
-OnProgress: TypeAlias = Callable[[str, int, int], object]
-"""Is told before each run of the model: the check, how many are done, and how many there are."""
+OnProgress: TypeAlias = Callable[[int, int], object]
+"""Is told before each run of the model how many checks are done, and how many there are."""
 
 
 class Result(NamedTuple):
@@ -39,6 +39,11 @@ class Result(NamedTuple):
     row: int = NONE
     omissions: Sequence[str] = ()
     """Sentences on the parts of a passed check that could not be made."""
+
+    def sentences(self) -> list[str]:
+        if self.status == "skipped":
+            return [f"Skipped, because {self.lines[0]}."]
+        return [*self.lines, *self.omissions]
 
 
 def run_checks(
@@ -62,19 +67,19 @@ def run_checks(
         if row in (models or rows) or name == "gradients"
     ]
     subjects: dict[int, _Subject] = {}
-    results, current = list[Result](), ""
+    results: list[Result] = []
 
     def tick() -> None:
         if tell is not None:
-            tell(current, len(results), len(jobs))
+            tell(len(results), len(jobs))
 
-    for row, current in jobs if tell else progress(jobs, len(jobs), "Checking"):
+    for row, name in jobs if tell else progress(jobs, len(jobs), "Checking"):
         tick()
         if row not in subjects:
             # Of an encoder and its decoder, only the second is meant by check("causal").
             is_insistent = bool(names) and row == (models or rows)[-1]
             subjects[row] = _Subject(Bench(recording, row, tick), is_insistent=is_insistent)
-        results.append(_run_job(subjects[row], current))
+        results.append(_run_job(subjects[row], name))
     refusals = [subjects[row].refusal for row in models or rows]
     if refusals[-1] and all(refusals) and not any(r.status == "failed" for r in results):
         raise refusals[-1]

@@ -36,8 +36,8 @@ class _Change:
     def __init__(self, log: Log, slot: int, replacement: object) -> None:
         call, role, number, value, *_ = log.slots[slot]
         name = log.names[number]
-        self.label = f"{'the input' if role == Role.INPUT else 'the'} {name} of "
-        self.label += call_name(log, call) + at_step(log, call)
+        kind = "input " if role == Role.INPUT and not name.startswith("input") else ""
+        self.label = f"the {kind}{name} of {call_name(log, call)}{at_step(log, call)}"
         self.was_applied = False
         self.error: Exception | None = None
         """What went wrong in the patch, which the model's code may have caught."""

@@ -28,6 +28,7 @@ from tracemodel.log.wording import (
 )
 from tracemodel.measure.tensors import signature_of
 from tracemodel.notebook import causes, charts, curves, pictures, protocol
+from tracemodel.notebook.experiments import Experiments
 from tracemodel.notebook.inspection import Inspections
 from tracemodel.notebook.labels import Captions
 from tracemodel.notebook.pages import Request, TensorTable, TreeService, tensor_row
@@ -72,6 +73,7 @@ class TraceService(TreeService):
         self._variable = variable
         self._inspections = Inspections(trace)
         self._viewer = pictures.Viewer(partial(_fetch, trace, self._inspections))
+        self._experiments = Experiments(trace)
         self._latest_across: tuple[int, CallAcross] | None = None
         super().__init__(self._outline())
         self._captions = Captions(self.outline, whole._tokenizers)
@@ -80,6 +82,7 @@ class TraceService(TreeService):
         self._refresh()
         return {
             **super().handlers(),
+            **self._experiments.handlers(),
             "call": self.call,
             "stack": self.stack,
             "program": self.program,

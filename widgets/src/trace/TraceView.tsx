@@ -20,10 +20,12 @@ import { AcrossPanel } from "./AcrossPanel";
 import { CallPanel } from "./CallPanel";
 import { CallRow } from "./CallRow";
 import { Charts } from "./Charts";
+import { ChecksMenu, ChecksPanel, useChecks } from "./Checks";
 import { CostPanel } from "./CostPanel";
 import { Exports } from "./Exports";
 import { FoldRow } from "./FoldRow";
 import { ParameterPanel } from "./ParameterPanel";
+import { PatchPanel } from "./PatchPanel";
 import { ProgramPanel } from "./ProgramPanel";
 import { SaveForm } from "./SaveForm";
 import { StepTokens } from "./StepTokens";
@@ -65,6 +67,8 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
   const { tab, onTab, goTo } = useTabs(navigation, tabs.includes(wanted) ? wanted : LAYERS);
   const tensor = useAttempt(({ slot }: Subject) => channel.ask("materialize", { slot }));
   const program = useAttempt(({ call }: CallDetails) => channel.ask("program", { call }));
+  const patch = useAttempt(({ call }: CallDetails) => channel.ask("patchable", { call }));
+  const checks = useChecks();
   const [order, setOrder] = useState<Order>(UNSORTED);
   const [costing, setCosting] = useState({ ...UNSORTED, round: 0 });
   const [saving, setSaving] = useState(false);
@@ -81,6 +85,11 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
     label: "Program",
     title: "Run this call again, and show it as straight-line Python",
     run: () => program.start(details).then(() => null),
+  });
+  const patching = (details: CallDetails): Action => ({
+    label: "Patch",
+    title: "Zero or replace one of its tensors, and see what that does to the later layers",
+    run: () => patch.start(details).then(() => null),
   });
   const blamed = screen.leads && findings[0]?.forward ? findings[0].call : null;
   const verdict = (
@@ -117,10 +126,18 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
           navigation={navigation}
           without={tab === TENSORS ? ["stepper", "folding"] : tab === PARAMETERS ? ["folding"] : []}
         />
-        <Exports
-          listing={tab === PARAMETERS ? null : tab === COST ? costs : listing}
-          onSave={() => setSaving(!saving)}
-        />
+        <div class="tm-toolbar-end">
+          <Exports
+            listing={tab === PARAMETERS ? null : tab === COST ? costs : listing}
+            onSave={() => setSaving(!saving)}
+          />
+          {replays && (
+            <ChecksMenu
+              call={screen.steps.first === screen.steps.last ? null : selected}
+              onRun={checks.start}
+            />
+          )}
+        </div>
       </div>
       {screen.generates && tab === LAYERS && <StepTokens step={view.step} onStep={toStep} />}
       {saving && <SaveForm onClose={() => setSaving(false)} />}
@@ -168,11 +185,22 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
             <CallPanel
               call={selected}
               onGoTo={goTo}
-              actionsFor={(call) => (replays ? [...zooming(call.call), writing(call)] : [])}
+              actionsFor={(call) =>
+                replays ? [...zooming(call.call), patching(call), writing(call)] : []
+              }
               {...tables}
             />
           )}
         </div>
+      )}
+      <ChecksPanel checks={checks} onGoTo={goTo} />
+      {patch.attempt && (
+        <PatchPanel
+          key={patch.attempt.subject.call}
+          attempt={patch.attempt}
+          onGoTo={goTo}
+          onClose={patch.dismiss}
+        />
       )}
       {program.attempt && <ProgramPanel attempt={program.attempt} onClose={program.dismiss} />}
       {tensor.attempt && (
