@@ -218,6 +218,21 @@ def test_padding_is_read_from_masks_and_lengths():
     assert "which value of pad" in unclear.skipped["padding"]
 
 
+def test_look_alikes_of_leaks():
+    """As many classes as positions, a mask that is passed twice, and a scripted BatchNorm."""
+    x, pad = torch.randn(3, 7, 4), RIGHT == 0
+    gru = nn.GRU(4, 4, batch_first=True)
+    classifier = Model(lambda m, x: m.head(m.gru(x)[1][0]), gru=gru, head=nn.Linear(4, 7))
+    checked(classifier, x, names=["causal"]).assert_ok()
+    masks = {"src_key_padding_mask": pad, "memory_key_padding_mask": pad.clone()}
+    masks["tgt_mask"] = nn.Transformer.generate_square_subsequent_mask(5)
+    report = checked(
+        nn.Transformer(4, 2, 1, 1, 4), x.transpose(0, 1), torch.randn(5, 3, 4), **masks
+    )
+    assert report.passed == ["batch", "causal", "padding", "determinism"]
+    assert "batch" in checked(torch.jit.script(nn.Sequential(nn.BatchNorm1d(7))), x).passed
+
+
 def test_a_convolution_is_causal_if_asked():
     centred = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 3, padding=1))
     x = torch.randn(2, 4, 9)
@@ -361,6 +376,18 @@ def test_all_is_left_as_found(interrupt_at):
     assert "apply" not in vars(torch.autograd.Function.__base__)
     assert torch.is_grad_enabled()
     assert not torch._C._len_torch_function_stack()
+
+
+def test_a_weight_that_only_a_check_writes_to_is_put_back():
+    def clip(m, x):
+        if not x.equal(recorded):
+            m.a.weight.data.clamp_(-0.01, 0.01)
+        return m.a(x)
+
+    model, recorded = Model(clip, a=nn.Linear(4, 4)), torch.randn(3, 4)
+    before = model.a.weight.clone()
+    assert checked(model, recorded, names=["batch"]).findings
+    assert same(model.a.weight, before)
 
 
 def test_steps_and_refusals():

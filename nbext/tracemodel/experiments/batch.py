@@ -24,6 +24,8 @@ from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, te
 from tracemodel.experiments.trials import Probe, Trial
 from tracemodel.findings.messages import at_step
 
+_REORDERED = "the samples change places"
+
 
 def check_batch(bench: Bench) -> Fault | list[str]:
     """Like every check, it returns the fault, or else sentences on what it showed."""
@@ -80,7 +82,7 @@ def _trials(inputs: Inputs, axis: int, probe: Probe) -> Iterator[tuple[Trial, st
         # This also shows a mask that is applied to the wrong sample.
         rolled = {n: inputs.tensors[n].roll(1, own) for n, own in axes.items() if own is not None}
         view = partial(_rows, size, rows.roll(1), rows)
-        yield Trial(bench, Variation(rolled), view, probe), "the samples change places"
+        yield Trial(bench, Variation(rolled), view, probe), _REORDERED
 
 
 def _axis_of(inputs: Inputs, name: str, axis: int) -> int | None:
@@ -159,7 +161,7 @@ def _fault(inputs: Inputs, culprit: Culprit, change: str) -> Fault:
         bench,
         culprit,
         "Samples leak into each other",
-        why_samples_mix(culprit),
+        why_samples_mix(culprit, is_reordered=change == _REORDERED),
         f"When {change}, a sample agrees on the way in and differs{amount(culprit.error)} on the "
         "way out.",
         f"Axis {axis} of {main} was taken for the batch. If it is not, this is no fault.",

@@ -23,7 +23,7 @@ def describe(bench: Bench, culprit: Culprit, fault: str, cause: str, *details: s
     return Fault(culprit.row, [headline, *culprit.source(bench.log), *details])
 
 
-def why_samples_mix(culprit: Culprit) -> str:
+def why_samples_mix(culprit: Culprit, *, is_reordered: bool) -> str:
     module, operator = culprit.module.subject, culprit.operator
     if getattr(module, "batch_first", True) is False:
         return "it has batch_first=False, and so takes the samples for the positions of a sequence"
@@ -36,6 +36,8 @@ def why_samples_mix(culprit: Culprit) -> str:
         )
     if operator is not None and operator.type in ("repeat", "tile"):
         return f"{operator.type} interleaves the samples, where repeat_interleave would not"
+    if is_reordered:
+        return "a mask or an encoding is applied to the wrong sample, or along the batch axis"
     return _by_operator(operator, "the samples")
 
 

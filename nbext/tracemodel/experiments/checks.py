@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tracemodel.experiments.batch import check_batch
 from tracemodel.experiments.compiled import check_compile
-from tracemodel.experiments.decoding import Decoding
+from tracemodel.experiments.decoding import Decoding, can_decode
 from tracemodel.experiments.determinism import check_determinism
 from tracemodel.experiments.gradients import check_gradients
 from tracemodel.experiments.locate import Fault, Omission
@@ -60,31 +60,32 @@ def run_checks(
     models = [
         row for row in rows if any(True for _ in recording.snapshot_of(row).subject.parameters())
     ]
+    models = models or rows
     jobs = [
         (row, name)
         for row in rows
         for name in dict.fromkeys(names or CHECKS[:-1])
-        if row in (models or rows) or name == "gradients"
+        if row in models or name == "gradients"
     ]
-    subjects: dict[int, _Subject] = {}
     results: list[Result] = []
 
     def tick() -> None:
         if tell is not None:
             tell(len(results), len(jobs))
 
+    # Of an encoder and its decoder, only the second is meant by check("causal").
+    subjects = {
+        row: _Subject(Bench(recording, row, tick), is_insistent=bool(names) and row == models[-1])
+        for row in rows
+    }
     for row, name in jobs if tell else progress(jobs, len(jobs), "Checking"):
         tick()
-        if row not in subjects:
-            # Of an encoder and its decoder, only the second is meant by check("causal").
-            is_insistent = bool(names) and row == (models or rows)[-1]
-            subjects[row] = _Subject(Bench(recording, row, tick), is_insistent=is_insistent)
         results.append(_run_job(subjects[row], name))
-    refusals = [subjects[row].refusal for row in models or rows]
+    refusals = [subjects[row].refusal for row in models]
     if refusals[-1] and all(refusals) and not any(r.status == "failed" for r in results):
         raise refusals[-1]
     # That a loss has no function of its own is not worth a line.
-    losses = {subjects[row].bench.name for row in subjects if row not in (models or rows)}
+    losses = {subjects[row].bench.name for row in subjects if row not in models}
     return [r for r in results if r.model not in losses or r.status != "skipped"]
 
 
@@ -142,8 +143,7 @@ class _Subject:
 def _run_job(subject: _Subject, name: str) -> Result:
     """Afterwards, even what the model's hooks collect in global variables is as it was."""
     __tracebackhide__ = True
-    bench = subject.bench
-    before = Globals(bench.recording, bench.row, hooks=True)
+    before = Globals(subject.bench.recording, subject.bench.row, hooks=True)
     try:
         if not subject.has_started:
             subject.start()
@@ -172,7 +172,9 @@ def _result_of(subject: _Subject, name: str) -> Result:
     if refusal:
         return result("skipped", ["the step no longer runs as it was recorded"])
     if not shown:
-        return result("skipped", [str(reasons[-1][1])])
+        return result("skipped", [", and ".join(dict.fromkeys(str(why) for _, why in reasons))])
+    if name == "causal" and subject.decoding is None and can_decode(subject.bench):
+        reasons.append(("The cache", Skipped("this step does not go on from an earlier one")))
     shown = list(dict.fromkeys(shown))
     omissions = [line for line in shown if isinstance(line, Omission)]
     omissions += [

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from tracemodel.capture.modules import forward_parameters
 from tracemodel.experiments.causes import describe, why_cache_differs
 from tracemodel.experiments.inputs import CACHE, POSITIONS, STATE, Inputs
 from tracemodel.experiments.locate import Fault, Omission, amount
@@ -56,7 +57,7 @@ class Decoding:
         for snapshot in reversed(earlier):
             if snapshot.site != last.snapshot.site:
                 continue
-            bench = Bench(recording, snapshot.first_row, last.tick)
+            bench = last.at(snapshot.first_row)
             if not decoding._goes_before(bench):
                 break
             decoding.steps.insert(0, bench)
@@ -116,7 +117,7 @@ class Decoding:
             return self.steps, []
         reason = "only so many are run again in float32"
         for number, recorded in enumerate(self.steps[1:_MOST_REFILLED], start=1):
-            bench = Bench(recorded.recording, recorded.row, recorded.tick)
+            bench = recorded.at(recorded.row)
             bench.is_coarse = self.first.is_coarse
             bench.cache = steps[-1].left_behind()
             if not self._is_passed_on(bench.cache, number):
@@ -216,6 +217,11 @@ class Decoding:
         if not passed and any(self._stands_still(name, number) for name in bench.inputs):
             return False
         return bench.on_step(given) <= left.keys()
+
+
+def can_decode(bench: Bench) -> bool:
+    """Whether the model takes a cache, though this step may have none."""
+    return any(map(CACHE.search, forward_parameters(bench.model).covering(0)))
 
 
 def _number(bench: Bench) -> int:

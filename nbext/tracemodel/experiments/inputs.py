@@ -127,9 +127,13 @@ class Inputs:
             names += [name for name in self.tensors if name == "labels"]
         return [name for name in names if self.sequence_axis(name) is not None]
 
-    @property
+    @cached_property
     def has_decoder(self) -> bool:
-        return getattr(getattr(self.bench.model, "config", None), "is_encoder_decoder", 0) is True
+        """Whether it is an encoder and a decoder of transformers'. Both have the whole's config."""
+        model = self.bench.model
+        parts = {path.rpartition(".")[2] for path, _ in model.named_modules()}
+        is_pair = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
+        return is_pair and {"encoder", "decoder"} <= parts
 
     def is_decoders(self, name: str) -> bool:
         return bool(OF_DECODER.search(name)) or (self.has_decoder and name == "labels")
@@ -137,19 +141,22 @@ class Inputs:
     def paddings(self) -> list[Padding]:
         """Raises `Skipped` for an argument that looks like a padding mask and cannot be read."""
         found = []
-        for name, tensor in self.tensors.items():
-            if _NO_PADDING.search(name) or not (MASK.search(name) or LENGTHS.search(name)):
+        for name in sorted(self.tensors, key=lambda name: not MASK.search(name)):
+            if not (MASK.search(name) or LENGTHS.search(name)):
                 continue
             sequences = sorted(
                 self.sequences, key=lambda data: self.is_decoders(data) != self.is_decoders(name)
             )
-            paddings = (self._padding(name, tensor.cpu(), data) for data in sequences)
+            paddings = (self.read_padding(name, data) for data in sequences)
             if padding := next(filter(None, paddings), None):
                 found.append(padding)
         return list({padding.data: padding for padding in reversed(found)}.values())[::-1]
 
-    def _padding(self, name: str, mask: Tensor, data: str) -> Padding | None:
-        samples, positions = self.grid(data)
+    def read_padding(self, name: str, data: str) -> Padding | None:
+        """What the input `name` says about the padding of the sequence `data`, if anything."""
+        mask, (samples, positions) = self.tensors[name].cpu(), self.grid(data)
+        if _NO_PADDING.search(name):
+            return None
         if LENGTHS.search(name):
             if mask.shape != (samples,) or mask.is_floating_point() or mask.max() > positions:
                 return None

@@ -99,6 +99,10 @@ def check_causal(bench: Bench, *, insists: bool) -> Fault | list[str]:
     names = list(filter(inputs.is_decoders, inputs.sequences)) or inputs.sequences
     if not names:
         raise Skipped(f"no sequence axis can be told in {inputs.describe(inputs.data[0])}")
+    if inputs.has_decoder and not inputs.is_decoders(names[0]):
+        raise Skipped(
+            f"the model makes its decoder's input itself, and {names[0]} is the encoder's"
+        )
     # Of several sequences without telling names, one may be an encoder's, which is seen whole.
     leak, reason = None, Skipped()
     for name in names:
@@ -140,7 +144,10 @@ def _vary_future(inputs: Inputs, name: str) -> list[str] | tuple[Trial, float, s
         # The model may make a mask of its own from the ids.
         ids = inputs.by_position(name, inputs.tensors[name].cpu())
         real = (ids != _pad_id(inputs, name, real)).cumsum(1) > 0
-    probe = Probe.of(bench.baseline, _Positions(real).has_positions)
+    heads = [n.subject for n in bench.baseline.nodes.values() if isinstance(n.subject, nn.Linear)]
+    # A classifier may have as many classes as the input has positions.
+    end = -1 if heads and heads[-1].out_features == length else None
+    probe = Probe.of(bench.baseline, lambda shape: _Positions(real).has_positions(shape[:end]))
     if probe is None:
         raise Skipped(f"no result has an axis for the {length} positions of {shown}")
     has_varied = False
@@ -186,8 +193,9 @@ def _is_meant_to_be_causal(bench: Bench, culprit: Culprit) -> bool:
 
     bench.on_step(look)
     # A model that makes its decoder's input itself is given only the encoder's.
-    is_encoder = "encoder" in culprit.module.name and any("decoder" in name for name in signs)
-    return bool(signs) and (not is_encoder or any("encoder" in name for name in signs))
+    owners = {part for name in signs for part in name.split(".")}
+    is_encoder = "encoder" in culprit.module.name.split(".") and "decoder" in owners
+    return bool(signs) and (not is_encoder or "encoder" in owners)
 
 
 def _hides_scores(operator: str, arguments: Arguments) -> bool:
@@ -338,6 +346,9 @@ def _longer(inputs: Inputs, padding: Padding, added: int) -> dict[str, Tensor]:
         edge = tensor.narrow(axis, -1 if added > 0 else 0, 1).repeat_interleave(abs(added), axis)
         if name == padding.name and padding.value is not None:
             edge.fill_(padding.value)
+        elif MASK.search(name) and (twin := inputs.read_padding(name, padding.data)):
+            # The same padding may be passed again, as for the decoder's look at the encoder.
+            edge = edge if twin.value is None else edge.fill_(twin.value)
         elif LABELS.search(name) and not tensor.is_floating_point() and (tensor < 0).any():
             edge.fill_(tensor.min())
         elif name == padding.data and not tensor.is_floating_point():

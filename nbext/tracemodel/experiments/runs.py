@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,10 +31,11 @@ from tracemodel.log.schema import NONE, CallFlag, Frame
 from tracemodel.log.wording import dotted
 from tracemodel.measure.tensors import fingerprint_of, is_ordinary
 from tracemodel.replay.arguments import Arguments
-from tracemodel.replay.backup import walk_all
+from tracemodel.replay.backup import Backup, walk_all
 from tracemodel.replay.modes import AUTOCAST_DEVICES, drawn_since, random_state
 from tracemodel.replay.rerun import OnCall, Replay, outputs_of, rerun, thaw_arguments
 from tracemodel.replay.snapshot import Recording
+from tracemodel.replay.stage import Stage
 from tracemodel.replay.state import held_by
 from tracemodel.replay.tensors import Rebuilder, with_grad
 from tracemodel.torch_private import no_dispatch, no_function_modes
@@ -239,6 +241,9 @@ class Bench:
         self.name = dotted(site.model, site.path)
         self.tick = tick
         """Called before each run, to show progress."""
+        self._unwritten: set[int] = set()
+        """The `id` of each weight that the first run left alone."""
+        self._backed_up = WeakSet[Stage]()
         self.norms: dict[str, None] = {}
         """The BatchNorm layers whose statistics are held still."""
         self.cache: dict[int, Tensor] = {}
@@ -259,7 +264,8 @@ class Bench:
     def flags(self) -> int:
         """The union of those of the step's calls."""
         rows = self.recording.rows_with(self.row)
-        return sum(flag for flag in CallFlag if (self.log.calls.column("flags")[rows] & flag).any())
+        flags = int(np.bitwise_or.reduce(self.log.calls.column("flags")[rows]))
+        return flags | CallFlag.TRAINING * self.snapshot.is_training
 
     @cached_property
     def has_halves(self) -> bool:
@@ -272,6 +278,32 @@ class Bench:
     def on_step(self, action: Callable[[Replay], ResultT]) -> ResultT:
         self.tick()
         return on_step(self.recording, self.row, action)
+
+    def _on_step_again(self, action: Callable[[Replay], ResultT], *, in_eval: bool) -> ResultT:
+        """A copy of the weights takes longer than a run, so a check makes one for all its runs."""
+        stage, weights = Stage.current(), list(self.model.parameters())
+        if in_eval and self.flags & CallFlag.TRAINING:
+            # A layer may merge its weights when it is put in eval mode.
+            return self.on_step(action)
+
+        def note_unwritten(step: Replay) -> ResultT:
+            result = action(step)
+            self._unwritten.update(id(one) for one in weights if not step.backup.was_written(one))
+            return result
+
+        if not self._unwritten:
+            return self.on_step(note_unwritten)
+        if stage not in self._backed_up:
+            stage.shared.add(Backup(weights, stage.others).put_back)
+            self._backed_up.add(stage)
+        self.tick()
+        return on_step(self.recording, self.row, action, self._unwritten)
+
+    def at(self, row: int) -> Bench:
+        """The same model at another step."""
+        other = Bench(self.recording, row, self.tick)
+        other._unwritten, other._backed_up = self._unwritten, self._backed_up
+        return other
 
     @property
     def baseline(self) -> Run:
@@ -297,7 +329,10 @@ class Bench:
         is_shared = not (variation.inputs or variation.before_exit or focus)
         if is_shared and (known := self._runs.get((variation.in_eval, *keep))):
             return known
-        run = self.on_step(lambda step: self._run(step, variation, Run(keep, focus), widens))
+        run = self._on_step_again(
+            lambda step: self._run(step, variation, Run(keep, focus), widens),
+            in_eval=variation.in_eval,
+        )
         if is_shared:
             self._runs[(variation.in_eval, *keep)] = run
         return run
@@ -314,7 +349,8 @@ class Bench:
             return _copies(state_of(step))
 
         widens = self.has_halves and not self.is_coarse
-        fingerprints, tensors = self.on_step(as_recorded), self.on_step(steadily)
+        fingerprints = self._on_step_again(as_recorded, in_eval=False)
+        tensors = self._on_step_again(steadily, in_eval=True)
         return {fingerprints[name]: tensors[name] for name in fingerprints.keys() & tensors.keys()}
 
     def _run(self, step: Replay, variation: Variation, run: Run, widens: bool) -> Run:
@@ -322,10 +358,10 @@ class Bench:
             if (values := self.cache.get(fingerprint_of(tensor))) is not None:
                 _set(tensor, values)
         self._replace_inputs(step.arguments, variation.inputs)
-        if variation.in_eval:
+        if variation.in_eval and self.flags & CallFlag.TRAINING:
             self.model.eval()
         for path, part in self.model.named_modules():
-            is_own_norm = not type(part).__module__.startswith("torch.") and _is_batch_norm(part)
+            is_own_norm = _is_own_batch_norm(part)
             if part.training and is_own_norm:
                 self.norms[dotted(self.name, path)] = None
             if is_own_norm or isinstance(part, _DROPPING_LAYERS):
@@ -361,10 +397,13 @@ def state_of(step: Replay) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in found.items() if tensor.is_floating_point()}
 
 
-def _is_batch_norm(module: nn.Module) -> bool:
-    names = torch_private.buffer_table(module).keys()
-    has_statistics = not {"running_mean", "moving_mean"}.isdisjoint(names)
-    return has_statistics or bool(_BATCH_NORM.search(type(module).__name__))
+def _is_own_batch_norm(module: nn.Module) -> bool:
+    """One that is written by hand or scripted, so that `Steady` cannot hold it still."""
+    names = dict(torch_private.buffer_table(module).items())
+    is_norm = (
+        "running_mean" in names or "moving_mean" in names or _BATCH_NORM.search(type_name(module))
+    )
+    return bool(is_norm) and not isinstance(module, torch_private.NORMS_WITH_STATISTICS)
 
 
 def widen(step: Replay) -> None:

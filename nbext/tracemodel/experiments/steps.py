@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import starmap
 from typing import NamedTuple, TypeVar
 
@@ -72,11 +72,16 @@ def rows_of_step(recording: Recording, step: int | None) -> list[int]:
 
 
 @on_private_stage
-def on_step(recording: Recording, row: int, action: Callable[[Replay], ResultT]) -> ResultT:
+def on_step(
+    recording: Recording,
+    row: int,
+    action: Callable[[Replay], ResultT],
+    spared: Collection[int] = (),
+) -> ResultT:
     """Make the step with this call ready for `action`, and put everything back afterwards."""
     __tracebackhide__ = True
     with Globals(recording, row).rollback_on_error():
-        return action(set_up(recording, row, everything=True))
+        return action(set_up(recording, row, everything=True, spared=spared))
 
 
 class _Outcome(NamedTuple):

@@ -219,7 +219,7 @@ def _effect(original: Trace, patched: Trace, slot: int) -> Json:
     rows, sentence = [], ""
     for call in shown:
         twin = patched.calls[twins[call]] if call in twins else None
-        change, note, detail = _change(original.calls[call].output, twin and twin.output)
+        change, note, detail = _change(original.calls[call].output, twin.output if twin else None)
         note = "not reached" if twin is None else "raised" if twin.error else note
         name = call_name(log, call)
         rows.append(

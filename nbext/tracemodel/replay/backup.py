@@ -65,10 +65,12 @@ _SMALL_ARRAY = 1 << 20
 _ADDS_HOOK = re.compile(r"\.register_\w*hook")
 
 
-def preserve(*subjects: object, written_weights: set[int] | None = None) -> Backup:
-    """When the stage ends, put back all that `subjects` hold."""
+def preserve(
+    *subjects: object, written_weights: set[int] | None = None, spared: Collection[int] = ()
+) -> Backup:
+    """When the stage ends, put back all that `subjects` hold, but the elements of `spared`."""
     stage = Stage.current()
-    backup = Backup(subjects, stage.others)
+    backup = Backup(subjects, stage.others, spared=spared)
     backup.written_weights = written_weights
     stage.others.reserve(backup.shared_write)
     stage.shared.add(backup.put_back)
@@ -145,7 +147,12 @@ class Backup:
     """A copy of all that some objects hold now. With `modules`, also of the modules among them."""
 
     def __init__(
-        self, subjects: Iterable[object], others: OtherThreads, *, modules: bool = True
+        self,
+        subjects: Iterable[object],
+        others: OtherThreads,
+        *,
+        modules: bool = True,
+        spared: Collection[int] = (),
     ) -> None:
         self.watched: set[tuple[int, str]] = set()
         """Each (`id` of a module, attribute) to which the trace would have seen the call write."""
@@ -165,6 +172,7 @@ class Backup:
         self._clipped: set[int] = set()
         self._undo: Undo | None = None
         self._seen: set[int] = set()
+        self._spared = spared
         with no_function_modes(), no_dispatch():
             for subject in subjects:
                 self._search(_Owner(None, ""), subject)
@@ -353,6 +361,8 @@ class Backup:
             hooks = [dict(table or {}) for table in torch_private.gradient_hook_tables(tensor)]
             step = partial(_reset_gradient_hooks, tensor, hooks)
             self._steps.append((owner._replace(name="_backward_hooks"), None, step))
+        if id(tensor) in self._spared:
+            return
         with suppress(Unreadable):
             # A subclass with its own operators keeps its elements in tensors among its attributes.
             if not (nn.parameter.is_lazy(tensor) or torch_private.overrides_dispatch(tensor)):

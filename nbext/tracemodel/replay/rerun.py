@@ -131,10 +131,13 @@ def rerun(
             intercept.detach(session)
 
 
-def set_up(recording: Recording, row: int, *, everything: bool = False) -> Replay:
+def set_up(
+    recording: Recording, row: int, *, everything: bool = False, spared: Collection[int] = ()
+) -> Replay:
     """The step that has this call. Until the stage ends, all is as its snapshot found it.
 
-    `everything` also undoes the user's edits of buffers: see `restore`.
+    `everything` also undoes the user's edits of buffers: see `restore`. `spared` has the `id` of
+    weights that are not copied, since a stage further out has, and the step does not write to them.
     """
     snapshot, others = recording.snapshot_of(row), Stage.current().others
     subject, rows = snapshot.subject, recording.rows_with(row)
@@ -155,7 +158,10 @@ def set_up(recording: Recording, row: int, *, everything: bool = False) -> Repla
     arguments = thaw_arguments(snapshot, rebuilder)
     written = [history.written_weights for history, _ in snapshot.states]
     backup = preserve(
-        *models, *rebuilder.borrowed, written_weights=set().union(*written) if written else None
+        *models,
+        *rebuilder.borrowed,
+        written_weights=set().union(*written) if written else None,
+        spared=spared,
     )
     changes = recording.updates.changes_since(snapshot)
     loan = _lend(changes.twins, snapshot, parts)
