@@ -386,6 +386,9 @@ def test_operators_on_lists_and_the_layers_that_depend_on_the_mode():
     parts = [torch.tensor([3.0, 4.0]).half()]
     assert torch_private.each_norm(parts, 2, dtype=torch.float64) == (torch.tensor(5.0).double(),)
     assert not torch_private.each_difference(parts, parts)[0].any()
+    torch_private.each_copy(parts, [torch.ones(2).half()], non_blocking=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=8)
+    assert scaler.scale(parts[0].sum()) == 2 * torch_private.scale_tensor(scaler) == 16
     assert issubclass(torch.nn.SyncBatchNorm, torch_private.NORMS_WITH_STATISTICS)
     assert issubclass(torch.nn.AlphaDropout, torch_private.DROPOUTS)
 

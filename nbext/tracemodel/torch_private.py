@@ -259,6 +259,9 @@ NORMS_WITH_STATISTICS: type[nn.Module] = nn.modules.batchnorm._NormBase
 DROPOUTS: type[nn.Module] = nn.modules.dropout._DropoutNd
 each_norm: Callable[..., Any] = torch._foreach_norm
 each_difference: Callable[..., Any] = torch._foreach_sub
+each_copy: Callable[..., Any] = torch._foreach_copy_
+scale_tensor: Callable[[Any], Tensor] = operator.methodcaller("_get_scale_async")
+"""That of a `GradScaler` that has scaled a loss. `get_scale` would wait for its device."""
 
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 

@@ -1,13 +1,20 @@
 """The CPU in the part of an accelerator that is always behind: it works only when waited for."""
 
 import os
+import sys
+from pathlib import Path
 
 import torch
 
+import tracemodel
 from tracemodel.log.store import memory_of
 from tracemodel.measure import device, meter, transit
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+PACKAGE = str(Path(tracemodel.__file__).parent)
+READS = "item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"
+ON_HOST = {"deliver", "_measured_now", "random_state", "random_fingerprint"}
+"""Within these, the tensors that are read are the host's, or else the wait is counted."""
 
 
 class Event:
@@ -20,7 +27,9 @@ class Event:
 
     def synchronize(self):
         if self.stream.done < self.position:
-            self.stream.waits += 1
+            # Waiting for one event after another, with no new work between, is one wait.
+            self.stream.waits += self.stream.waited_at != len(self.stream.work)
+            self.stream.waited_at = len(self.stream.work)
             self.stream.run_until(self.position)
         self.stream.check()
 
@@ -31,7 +40,7 @@ class Stream:
     def __init__(self, patch, *, largest_copied=100, has_triton=False):
         self.work, self.done, self.waits = [], 0, 0
         self.copied_bytes, self.read_bytes, self.launches, self.slabs = 0, 0, 0, 0
-        self.failed_at = None
+        self.failed_at = self.waited_at = None
         start_copy, measured_now = device.Staging.start_copy, transit._measured_now
 
         def late_copy(staging, tensor):
@@ -49,6 +58,7 @@ class Stream:
             return torch.empty(size, dtype=torch.uint8)
 
         patch.setattr(device, "is_remote", lambda tensor: tensor.is_cpu)
+        patch.setattr(device, "comes_late", lambda tensor: tensor.is_cpu)
         patch.setattr(device, "streams_of", lambda tensor: {self})
         patch.setattr(device, "is_cuda_running", lambda: True)
         patch.setattr(device, "is_capturing", lambda: False)
@@ -61,6 +71,24 @@ class Stream:
         patch.setattr(meter, "LARGEST_COPIED", largest_copied)
         if has_triton:
             self._add_triton(patch)
+
+    def count_reads(self, patch):
+        """From now on, our reading of a tensor's elements waits too, as it does on a GPU."""
+
+        def counted(read):
+            def method(tensor, *args, **kwargs):
+                frame, names = sys._getframe(1), set()
+                is_ours = frame.f_code.co_filename.startswith(PACKAGE)
+                while is_ours and frame is not None:
+                    names.add(frame.f_code.co_name)
+                    frame = frame.f_back
+                self.waits += is_ours and names.isdisjoint(ON_HOST)
+                return read(tensor, *args, **kwargs)
+
+            return method
+
+        for name in READS:
+            patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
 
     def record_event(self):
         self.check()

@@ -47,6 +47,7 @@ from tracemodel.measure import device, tensors
 from tracemodel.measure.budget import Place
 from tracemodel.measure.meter import Meter
 from tracemodel.measure.norms import elements_of
+from tracemodel.measure.transit import Fetched
 from tracemodel.torch_private import is_forward_grad_enabled, next_node_number
 
 _Target = tuple[Tape, int]
@@ -324,7 +325,7 @@ class GradientRecorder(Hook):
         """How many had a fault of their own, and how many went through no recorded call."""
         self.overflow: BackwardFault | None = None
         """The last pass's, if it may be due to a loss scale."""
-        self._scale = math.nan
+        self._scale: Fetched | None = None
         """That of the last scaled pass since an update."""
         self._log = log
         self._meter = meter
@@ -413,7 +414,7 @@ class GradientRecorder(Hook):
                 self._retained.update(backward.tapes if retains_graph else ())
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
-        self._scale = math.nan
+        self._scale = None
 
     skipped_update = after_update
 
@@ -430,9 +431,10 @@ class GradientRecorder(Hook):
         return self._runs[max(self._runs)].backward.last_node if self._runs else None
 
     def _search_for(self, roots: Sequence[Any]) -> FaultSearch:
-        own = self._session.guarded(optimizers.scale_of, roots) or math.nan
+        with torch_private.no_function_modes(), torch_private.no_dispatch():
+            own = self._session.guarded(optimizers.scale_of, roots, self._meter)
         # A later pass of the iteration may go on from the scaled gradients of an earlier one.
-        is_carried = math.isnan(own) and not math.isnan(self._scale)
+        is_carried = own is None and self._scale is not None
         self._scale = self._scale if is_carried else own
         # Overflows are rare, and come in runs. Only then is an accelerator worth waiting for.
         waits = self.overflow is not None

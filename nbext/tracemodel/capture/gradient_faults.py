@@ -5,7 +5,6 @@ Callers turn function modes and dispatch off.
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from tracemodel.log.schema import NONE, SOME, BackwardFault, Signature, Summary
 from tracemodel.measure import tensors
 from tracemodel.measure.meter import Meter
 from tracemodel.measure.tensors import Probe
+from tracemodel.measure.transit import Fetched
 
 Gradients = Sequence[Tensor | None]
 
@@ -59,7 +59,9 @@ class _Suspect(NamedTuple):
 class FaultSearch:
     """That of one backward pass. It holds nodes, and so must not outlast the pass."""
 
-    def __init__(self, log: Log, meter: Meter, scale: float, is_carried: bool, waits: bool) -> None:
+    def __init__(
+        self, log: Log, meter: Meter, scale: Fetched | None, is_carried: bool, waits: bool
+    ) -> None:
         """`is_carried` says that the scale was applied in an earlier pass, which may have
         overflowed. With `waits`, it waits for an accelerator at each node, to learn more.
         """
@@ -79,19 +81,19 @@ class FaultSearch:
 
     def check(self, thread: int, made: Gradients, received: Gradients) -> None:
         """Call it from a hook of the running node, which has just `made` these."""
-        probe = Probe(made)
+        probe = Probe(made, self._meter.fetch)
         if self._waits:
             Probe.settle([probe])
         if not probe.may_be_bad:
             return
-        node, incoming = torch_private.running_node(), Probe(received)
+        node, incoming = torch_private.running_node(), Probe(received, self._meter.fetch)
         value = NONE if probe.bad is None else self._meter.measure(probe.bad, None)
-        may_overflow = not math.isnan(self._scale)
-        if may_overflow:
+        may_overflow = self._scale is not None
+        if self._scale is not None:
             is_certain = self._waits or probe.bad is not None
             if is_certain and _can_run_again(node, made, received):
                 may_overflow = not self._unscalable.follow(node, made, received)
-            elif self._scale <= _MODERATE_SCALE and _BUILT_IN.fullmatch(node.name()):
+            elif self._scale()[0] <= _MODERATE_SCALE and _BUILT_IN.fullmatch(node.name()):
                 gradients = (part for part in (*made, *received) if part is not None)
                 may_overflow = any(part.dtype is torch.float16 for part in gradients)
         probe.bad = incoming.bad = None
@@ -100,7 +102,7 @@ class FaultSearch:
     def note_arrival(self, gradient: Tensor) -> None:
         """It is that of a weight, or of a module's output."""
         if self.suspects:
-            self._arrivals.append(Probe([gradient]))
+            self._arrivals.append(Probe([gradient], self._meter.fetch))
             self._arrivals[-1].bad = None
 
     def note_weight(self, slot: int, gradient: int) -> None:
@@ -137,7 +139,7 @@ class FaultSearch:
 
     def _may_be_overflowed_sum(self, has_nan: bool) -> bool:
         """A sum of finite gradients can be infinite, but never NaN."""
-        return not (math.isnan(self._scale) or has_nan)
+        return self._scale is not None and not has_nan
 
     def _fault_at_weight(self) -> list[BackwardFault]:
         """No node made it, which leaves the weight's own hooks and the sum over its uses."""

@@ -3,6 +3,9 @@ an optimizer is given, and in the weights that it leaves.
 
 It sees every iteration, whichever calls the options leave out. A healthy one costs it a look at
 the loss, and at the norms that the `TrainingRecorder` has taken anyway.
+
+An update waits for no GPU, so there it is judged later, by those norms and by the `_Moment`. A
+gradient is gone by then: it is known to have held NaN or Inf, but not in how many elements.
 """
 
 from __future__ import annotations
@@ -12,8 +15,9 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +31,24 @@ from tracemodel.capture.hooks import Hook, Session
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.tape import graph_of
 from tracemodel.capture.training import TrainingRecorder
-from tracemodel.capture.weights import Live, gradient_of
+from tracemodel.capture.weights import Live, Tracked, gradient_of
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
 from tracemodel.log.loop import Reading, Update, Weight
-from tracemodel.log.schema import NONE, Gap, LoopFault
+from tracemodel.log.schema import (
+    NONE,
+    SOME,
+    BackwardFault,
+    Frame,
+    Gap,
+    LoopFault,
+    Signature,
+    Summary,
+)
 from tracemodel.log.wording import count, number
 from tracemodel.measure import device, tensors
 from tracemodel.measure.meter import Meter
+from tracemodel.measure.norms import Norms
 from tracemodel.measure.tensors import Probe, worst_of
 
 _LONG_STREAK = 3
@@ -42,6 +56,28 @@ _LONG_STREAK = 3
 _MOST_NAMED = 5
 _HUGE = 1e15
 """Where weights, gradients and the learning rate are smaller, a step stays within float32."""
+_WIDE = ("float64", "complex128")
+"""Only in these can the norm of finite elements overflow."""
+
+
+class _Moment(NamedTuple):
+    """Where the loop stood. An eviction waits for all that is judged later."""
+
+    stack: int
+    iteration: int
+    step: int
+    calls: int
+    slots: int
+    """How many the log had, as with `calls`."""
+
+
+class _Given(NamedTuple):
+    """What was known of an update's gradients before their norms were."""
+
+    troubles: int
+    is_recorded: bool
+    overflow: BackwardFault | None
+    start: int
 
 
 @dataclass(slots=True)
@@ -89,6 +125,9 @@ class LoopFaults(Hook):
         self._has_bad_gradient = False
         self._unexplained: dict[int, None] = {}
         """The iterations in which a scaler skipped an update after an unrecorded backward pass."""
+        self._edits: dict[tuple[int, int], tuple[str, Frame | None]] = {}
+        """By the stacks of a backward pass and of an update: what `_edit_between` found."""
+        training.on_loss.append(self._check_loss)
         training.on_gradients.append(self._check_gradients)
         training.on_update.append(self._check_weights)
         log.hold(self)
@@ -104,10 +143,7 @@ class LoopFaults(Hook):
         self, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         __tracebackhide__ = True
-        if device.is_capturing() or torch_private.in_backward():
-            return run()
-        if kwargs.get("accumulate_grad"):
-            self._guarded(self._check_loss, args[0])
+        if kwargs.get("accumulate_grad") or device.is_capturing() or torch_private.in_backward():
             return run()
         gradients = run()
         self._guarded(self._note_overflow, args[0], gradients)
@@ -120,16 +156,15 @@ class LoopFaults(Hook):
 
     def _note_overflow(self, roots: Sequence[Any], gradients: Sequence[Tensor | None]) -> None:
         """A gradient penalty adds scaled gradients to the loss, which then overflows with them."""
-        if not math.isnan(optimizers.scale_of(roots)):
+        if optimizers.is_scaled(roots):
             self._has_overflowed |= bool(_bad(dict(enumerate(gradients))))
 
-    def _check_loss(self, roots: Sequence[Any]) -> None:
+    def _check_loss(self, roots: Sequence[Any], total: float) -> None:
         __tracebackhide__ = True
-        self._meter.drain()
         start, self._start = self._start, len(self._log.slots)
-        follows_scaled, is_scaled = self._is_scaled, not math.isnan(optimizers.scale_of(roots))
+        follows_scaled, is_scaled = self._is_scaled, optimizers.is_scaled(roots)
         self._is_scaled |= is_scaled
-        if self._has_overflowed or (loss := bad_loss_among(roots)) is None:
+        if math.isfinite(total) or self._has_overflowed or (loss := bad_loss_among(roots)) is None:
             return
         if self._spoiled and not self.on_fault and self._uses_spoiled_weight(roots):
             self._bad_losses += 1
@@ -153,7 +188,8 @@ class LoopFaults(Hook):
         if cause.cause == "weight" and cause.tensor is not None:
             weight = self._training.census.known(cause.tensor)
         call = log.root_of(log.slots[max(search.slots)].call) if search.slots else NONE
-        self._note("loss", worst, cause, weight, call, min([start, *search.slots]))
+        line, start = self._line_of(cause.statement), min([start, *search.slots])
+        self._note(self._now(), "loss", worst, cause, weight, call, start, line)
 
     def _uses_spoiled_weight(self, roots: Sequence[Any]) -> bool:
         leaves = (node.variable for node, _ in graph_of(roots) if torch_private.is_leaf_node(node))
@@ -171,20 +207,49 @@ class LoopFaults(Hook):
         is_recorded = recorder is not None and recorder.unseen_passes == history.unseen
         history.unseen = recorder.unseen_passes if recorder else 0
         self._is_scaled = self._has_overflowed = False
+        given = _Given(troubles, is_recorded, recorder.overflow if recorder else None, self._start)
         if update.skipped and not is_recorded:
             self._unexplained[self._training.iterations.current] = None
+        if self._meter.is_waiting and self._needs_tensors(update):
+            self._meter.drain()
+        if not self._meter.is_waiting:
+            self._judge_gradients(update, history, given, None, live)
+            return
+        moment = self._now()
+        if is_recorded and update.used:
+            self._edit_between(update.used[-1].stack, moment.stack)
+        self._meter.later(partial(self._judge_gradients, update, history, given, moment, {}))
+
+    def _needs_tensors(self, update: Update) -> bool:
+        """Whether to wait for an accelerator, and judge the update while its tensors are there."""
+        is_wide = any(weight.dtype in _WIDE for weight in update.readings)
+        return self.on_fault is not None or update.skipped or is_wide
+
+    def _judge_gradients(
+        self, update: Update, history: _History, given: _Given, moment: _Moment | None, live: Live
+    ) -> None:
+        """It gets either the weights, or the `moment` at which it was put off."""
+        __tracebackhide__ = True
         self._count_skips(history, update)
-        # The norm of finite elements may overflow, so they get a look of their own.
-        norms = {w: update.readings[w].grad_norm for w in live if update.readings[w].has_grad}
-        doubtful = (weight for weight in norms if not math.isfinite(norms[weight]))
-        bad = _bad({weight: gradient_of(live[weight]) for weight in doubtful})
+        readings = update.readings
+        bad: dict[Any, Tensor | None] = {
+            weight: None
+            for weight, reading in readings.items()
+            if reading.has_grad and not math.isfinite(reading.grad_norm)
+        }
+        if moment is None:
+            # The norm of finite elements may overflow, so they get a look of their own.
+            bad = dict(
+                _bad({weight: gradient_of(live[weight]) for weight in live if weight in bad})
+            )
         self._has_bad_gradient = bool(bad)
         if not (bad or update.skipped):
-            history.troubles = troubles
-        if not bad or troubles > history.troubles or not self._spoiled.isdisjoint(live):
+            history.troubles = given.troubles
+        if not bad or given.troubles > history.troubles or not self._spoiled.isdisjoint(readings):
             return
-        weight, gradient = next(iter(bad.items()))
-        overflow = recorder.overflow if recorder else None
+        (weight, gradient), overflow = next(iter(bad.items())), given.overflow
+        worst = _worst_by(readings[weight].grad_norm) if gradient is None else worst_of(gradient)
+        moment, line = moment or self._now(), None
         if update.skipped:
             # Below a scale of 1 the scaler is no longer what makes the gradients large.
             if history.skips >= _LONG_STREAK and update.scale < 1 and not history.is_stuck:
@@ -193,15 +258,16 @@ class LoopFaults(Hook):
                 cause = Cause("skipped", overflow.node if overflow else "", "", settings, gradient)
                 call = overflow.call if overflow else NONE
                 history.is_stuck = True
-                self._note("gradient", worst_of(gradient), cause, weight, call)
+                self._note(moment, "gradient", worst, cause, weight, call)
             return
         if not math.isnan(update.scale) and overflow is not None:
             cause = Cause("unskipped", tensor=gradient)
-        elif is_recorded and update.used:
-            cause = self._edit_after(update.used[-1].stack, gradient)
+        elif given.is_recorded and update.used:
+            name, line = self._edit_between(update.used[-1].stack, moment.stack)
+            cause = Cause("edited", name, tensor=gradient)
         else:
             cause = Cause("unrecorded", tensor=gradient)
-        self._note("gradient", worst_of(gradient), cause, weight, NONE, self._start)
+        self._note(moment, "gradient", worst, cause, weight, NONE, given.start, line)
 
     def _count_skips(self, history: _History, update: Update) -> None:
         log = self._log
@@ -227,8 +293,13 @@ class LoopFaults(Hook):
         else:
             log.gaps.pop(Gap.OVERFLOWED, None)
 
-    def _edit_after(self, backward: int, gradient: Tensor) -> Cause:
-        """Names the statement since the backward pass that handles gradients, if only one does."""
+    def _edit_between(self, backward: int, now: int) -> tuple[str, Frame | None]:
+        """Names the statement since the backward pass that handles gradients, if only one does.
+
+        The first time, call it at the update whose stack is `now`.
+        """
+        if (backward, now) in self._edits:
+            return self._edits[backward, now]
         lines = {
             (self._stacks.file_of(f), f.function): f.line for f in self._log.frames_of(backward)
         }
@@ -242,16 +313,19 @@ class LoopFaults(Hook):
         ]
         edits = [(one, name) for one in source.with_helpers(between) if (name := _edit_in(one))]
         statement, name = edits[0] if len(edits) == 1 else (None, "")
-        return Cause("edited", name, tensor=gradient, statement=statement)
+        return self._edits.setdefault((backward, now), (name, self._line_of(statement)))
 
     def _check_weights(self, update: Update, live: Live) -> None:
         __tracebackhide__ = True
         optimizer: Any = update.optimizer and update.optimizer.reference()
-        if update.optimizer is None or optimizer is None or update.skipped:
+        if optimizer is None or update.skipped:
             return
         groups, readings = modules.attributes_of(optimizer)["param_groups"], update.readings
-        if self._spoiled:
-            self._spoiled -= {weight for weight in live if math.isfinite(readings[weight].norm)}
+        if self._meter.is_waiting:
+            if not (self._needs_tensors(update) or _has_tiny_eps(groups, live)):
+                self._put_off_weights(update, groups, live)
+                return
+            self._meter.drain()
         rate = max(map(abs, (1.0, *update.rates)))
         reads_all = self.on_fault is not None or any(_is_zero(g.get("eps")) for g in groups)
         bad = _bad(
@@ -262,48 +336,122 @@ class LoopFaults(Hook):
                 and (reads_all or _may_be_spoiled(weight, readings[weight], rate))
             }
         )
-        is_news = bool(bad) and self._spoiled.isdisjoint(live)
-        self._spoiled.update(bad)
-        if is_news:
+        if self._are_news(update, list(live), list(bad)):
             weight, tensor = next(iter(bad.items()))
-            cause = Cause("gradient") if self._has_bad_gradient else _step_cause(optimizer, tensor)
-            settings = cause.settings | {"weights": str(len(bad))}
-            cause = Cause(cause.cause, update.optimizer.type, "", settings, tensor)
-            self._note("step", worst_of(tensor), cause, weight)
+            group = next(one for one in groups if any(held is tensor for held in one["params"]))
+            worst = worst_of(tensor)
+            cause = _step_cause(group, worst, _eps_cause(optimizer, group, tensor))
+            self._note_step(self._now(), update, worst, cause, weight, tensor, len(bad))
+
+    def _put_off_weights(self, update: Update, groups: list[Any], live: Live) -> None:
+        """It holds no weight, which would keep a model alive that the user has let go of."""
+        # A scheduler changes the groups.
+        settings = [{**group, "params": set(map(id, group["params"]))} for group in groups]
+        identities = {weight: id(tensor) for weight, tensor in live.items()}
+        norms = self._training.reader.norms(live)
+        self._meter.later(
+            partial(self._judge_weights, update, self._now(), settings, identities, norms)
+        )
+
+    def _judge_weights(
+        self,
+        update: Update,
+        moment: _Moment,
+        groups: list[dict[str, Any]],
+        identities: dict[Tracked, int],
+        norms: Norms,
+    ) -> None:
+        bad = {
+            weight: norm
+            for weight, norm in zip(identities, norms(), strict=True)
+            if not math.isfinite(norm) and update.readings[weight].has_norm
+            if math.isfinite(update.readings[weight].norm)
+        }
+        if not self._are_news(update, list(identities), list(bad)):
+            return
+        weight, norm = next(iter(bad.items()))
+        optimizer = update.optimizer and update.optimizer.reference()
+        # No update has come since, so the weight can usually tell more than its norm.
+        tensor = self._training.census.held_by(optimizer).get(weight) if optimizer else None
+        if tensor is None or not (worst := worst_of(tensor)):
+            worst, tensor = _worst_by(norm), None
+        own = next(n for n, group in enumerate(groups) if identities[weight] in group["params"])
+        rate = {"lr": update.rates[own]} if isinstance(groups[own].get("lr"), Tensor) else {}
+        cause = _step_cause(groups[own] | rate, worst, None)
+        self._note_step(moment, update, worst, cause, weight, tensor, len(bad))
+
+    def _are_news(self, update: Update, stepped: list[Tracked], bad: list[Tracked]) -> bool:
+        """Notes the weights that the update has spoiled, and tells whether they are its first."""
+        if self._spoiled:
+            self._spoiled -= {w for w in stepped if math.isfinite(update.readings[w].norm)}
+        are_news = bool(bad) and self._spoiled.isdisjoint(stepped)
+        self._spoiled.update(bad)
+        return are_news
+
+    def _note_step(
+        self,
+        moment: _Moment,
+        update: Update,
+        worst: str,
+        cause: Cause,
+        weight: Weight,
+        tensor: Tensor | None,
+        spoiled: int,
+    ) -> None:
+        __tracebackhide__ = True
+        cause = Cause("gradient") if self._has_bad_gradient else cause
+        settings = cause.settings | {"weights": str(spoiled)}
+        kind = update.optimizer.type if update.optimizer else ""
+        self._note(moment, "step", worst, Cause(cause.cause, kind, "", settings, tensor), weight)
+
+    def _now(self) -> _Moment:
+        stack = self._stacks.record(sys._getframe(), (0, NONE))
+        when = self._training.iterations.current, self._step()
+        return _Moment(stack, *when, len(self._log.calls), len(self._log.slots))
+
+    def _line_of(self, one: source.Statement | None) -> Frame | None:
+        return one and self._stacks.line(one.function.file, one.first, one.function.name)
 
     def _note(
         self,
+        moment: _Moment,
         stage: str,
         worst: str,
         cause: Cause,
         weight: Weight | None,
         call: int = NONE,
         start: int | None = None,
+        line: Frame | None = None,
     ) -> None:
         __tracebackhide__ = True
-        log, stack = self._log, self._stacks.record(sys._getframe(), (0, NONE))
-        key = stage, cause.cause, cause.operator, stack
+        log, key = self._log, (stage, cause.cause, cause.operator, moment.stack)
         if key in self._noted and self.on_fault is None and cause.cause != "skipped":
             return
         self._noted.add(key)
-        name, site = cause.name, NONE
+        name, site, value = cause.name, NONE, NONE
         if weight is not None:
             site = _site_near(weight)
             name = weight.path if site != NONE else weight.name if weight.attribute else name
-        if call == NONE and len(log.calls):
-            own = np.flatnonzero(log.calls.column("site") == site)
-            call = int(own[-1]) if len(own) else log.root_of(len(log.calls) - 1)
-        value = NONE if cause.tensor is None else self._meter.measure(cause.tensor, None)
-        self._meter.drain()
-        line = None
-        if (one := cause.statement) is not None:
-            line = self._stacks.line(one.function.file, one.first, one.function.name)
-        when = self._training.iterations.current, self._step()
-        span = len(log.slots) if start is None else start, len(log.slots)
+        if call == NONE and moment.calls:
+            own = np.flatnonzero(log.calls.column("site")[: moment.calls] == site)
+            call = int(own[-1]) if len(own) else log.root_of(moment.calls - 1)
+        if cause.tensor is not None:
+            value = self._meter.measure(cause.tensor, None)
+        elif weight is not None and stage != "loss":
+            signature = Signature(weight.shape, weight.dtype, weight.device, weight.numel)
+            counts = Summary(nan=SOME) if worst == "NaN" else Summary(inf=SOME)
+            value = log.values.append(log.signatures.add(signature), 0, NONE, *counts)
+        span = moment.slots if start is None else start, moment.slots
         what = stage, worst, cause.cause, cause.operator, name, site, cause.settings, value
-        log.loop_faults.append(LoopFault(*what, call, *span, *when, stack, line))
+        when = moment.iteration, moment.step
+        log.loop_faults.append(LoopFault(*what, call, *span, *when, moment.stack, line))
+        self._meter.drain()
         if self.on_fault is not None:
             self.on_fault()
+
+
+def _worst_by(norm: float) -> str:
+    return "NaN" if math.isnan(norm) else "Inf"
 
 
 def _unexplained_skips(iterations: dict[int, None]) -> str:
@@ -334,24 +482,38 @@ def _may_be_spoiled(weight: Weight, reading: Reading, rate: float) -> bool:
     return weight.dtype == "float16" or not all(size < _HUGE for size in sizes)
 
 
-def _step_cause(optimizer: torch.optim.Optimizer, weight: Tensor) -> Cause:
-    """Why a step with finite gradients left this weight with NaN or Inf."""
-    attributes = modules.attributes_of(optimizer)
-    groups = attributes["param_groups"]
-    group = next(one for one in groups if any(held is weight for held in one["params"]))
+def _step_cause(group: dict[str, Any], worst: str, of_eps: Cause | None) -> Cause:
+    """Why a step with finite gradients left a weight of this group with NaN or Inf."""
     for name, setting in group.items():
         for part in _numbers_in(() if name == "params" else setting):
             if math.isnan(part) or (name == "lr" and math.isinf(part)):
                 return Cause("setting", settings={"name": name, "value": str(part)})
-    state = attributes.get("state", {}).get(weight)
+    rate = {"lr": number(next(_numbers_in(group.get("lr")), math.nan))}
+    return of_eps or Cause("unknown" if worst == "NaN" else "overflow", settings=rate)
+
+
+def _eps_cause(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], weight: Tensor
+) -> Cause | None:
+    state = modules.attributes_of(optimizer).get("state", {}).get(weight)
     held = state.values() if isinstance(state, dict) else ()
     moments = [tensors.unwrap(one) for one in held if isinstance(one, Tensor) and one.dim()]
-    eps, dtype = next(_numbers_in(group.get("eps")), math.nan), weight.dtype
+    eps, dtype = _eps_of(group), weight.dtype
     if eps < torch.finfo(dtype).tiny and not all(map(torch.all, filter(tensors.can_read, moments))):
         is_lost = not torch.tensor(eps, dtype=dtype, device="cpu")
         return Cause("no_eps" if is_lost else "small_eps", settings={"eps": f"{eps:g}"})
-    rate = {"lr": number(next(_numbers_in(group.get("lr")), math.nan))}
-    return Cause("unknown" if worst_of(weight) == "NaN" else "overflow", settings=rate)
+    return None
+
+
+def _has_tiny_eps(groups: list[Any], live: Live) -> bool:
+    """Whether a division by zero may spoil the weights, which only the optimizer's state shows."""
+    dtypes = {tensor.dtype for tensor in live.values()}
+    tiny = max((torch.finfo(one).tiny for one in dtypes if one.is_floating_point), default=0)
+    return any(_eps_of(group) < tiny for group in groups)
+
+
+def _eps_of(group: dict[str, Any]) -> float:
+    return next(_numbers_in(group.get("eps")), math.nan)
 
 
 def _numbers_in(setting: object) -> Iterator[float]:

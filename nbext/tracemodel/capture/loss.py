@@ -20,11 +20,10 @@ from tracemodel.measure.norms import elements_of
 _LEAST_TOKENS = 8
 
 
-def value_of(roots: Sequence[Any]) -> float | None:
-    """The sum of the losses. `None` if one is no single number."""
-    parts = [elements_of(root) if isinstance(root, Tensor) else None for root in roots]
-    values = [part.item() for part in parts if part is not None and part.numel() == 1]
-    return sum(values) if len(values) == len(parts) else None
+def numbers_among(roots: Sequence[Any]) -> list[Tensor]:
+    """The losses that are single numbers."""
+    parts = [elements_of(root) for root in roots if isinstance(root, Tensor)]
+    return [part for part in parts if part is not None and part.numel() == 1]
 
 
 def facts_of(graph: Graph) -> list[LossFact]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -112,7 +111,7 @@ class StopOnNan(Hook):
     def _look_at_leaves(self, roots: Sequence[Any]) -> None:
         if self._log.gaps.keys().isdisjoint({Gap.MAX_CALLS, Gap.STEPS}):
             return
-        if not math.isnan(optimizers.scale_of(roots)):
+        if optimizers.is_scaled(roots):
             # It may be an overflow, which only the scaler's next steps will tell.
             return
         leaves = (node.variable for node, _ in graph_of(roots) if torch_private.is_leaf_node(node))

@@ -8,7 +8,6 @@ update once, and at the same moments whatever the optimizer.
 from __future__ import annotations
 
 import functools
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +26,8 @@ from tracemodel.capture.modules import ParameterNames, frames_from, weakly_cache
 from tracemodel.capture.pytree import tensors_in
 from tracemodel.capture.tape import node_of, root_nodes
 from tracemodel.measure import device
+from tracemodel.measure.meter import Meter
+from tracemodel.measure.transit import Fetched, fetch_now
 
 if TYPE_CHECKING:
     from tracemodel.capture.intercept import Patches
@@ -66,16 +67,30 @@ def watch(patches: Patches) -> None:
                 patches.replace(kind, name, functools.wraps(original)(wrap(original)))
 
 
-def scale_of(roots: Sequence[Any]) -> float:
-    """The factor by which a `GradScaler` multiplied these losses, or NaN."""
+def is_scaled(roots: Sequence[Any]) -> bool:
+    """Whether a `GradScaler` multiplied these losses."""
+    return _scaled_node(roots) is not None
+
+
+def scale_of(roots: Sequence[Any], meter: Meter) -> Fetched | None:
+    """The factor by which it did. Call it under `no_dispatch`."""
+    if (node := _scaled_node(roots)) is None:
+        return None
+    if isinstance(node.metadata[_SCALE], Tensor):
+        node.metadata[_SCALE] = meter.fetch([node.metadata[_SCALE]])
+    scale: Fetched = node.metadata[_SCALE]
+    return scale
+
+
+def _scaled_node(roots: Sequence[Any]) -> Any:
     nodes = root_nodes(roots)
     # The scaled loss may since have been divided, or added to another.
     for _ in range(_DEEPEST_SCALE):
         for node in nodes:
             if _SCALE in node.metadata:
-                return float(node.metadata[_SCALE])
+                return node
         nodes = [edge for node in nodes for edge, _ in node.next_functions if edge is not None]
-    return math.nan
+    return None
 
 
 def _with_subclasses(kind: type[GradScaler]) -> Iterator[type[GradScaler]]:
@@ -111,8 +126,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     _thread.step = None
     with torch_private.no_function_modes(), torch_private.no_dispatch():
-        # A fused optimizer is stepped even after an overflow, and then does nothing.
-        if isinstance(found := vars(optimizer).get("found_inf"), Tensor) and found.any():
+        # A fused optimizer is stepped even after an overflow, and then does nothing. Every hook
+        # must know which it is, so this waits, as the scaler itself does for other optimizers.
+        found = vars(optimizer).get("found_inf")
+        if isinstance(found, Tensor) and any(fetch_now([found])):
             return None
     step = _thread.step = _Step(id(frame), frame.f_code)
     _thread.updates += 1
@@ -173,7 +190,7 @@ def _scale(original: Callable[..., Any]) -> Callable[..., Any]:
             with torch_private.no_function_modes(), torch_private.no_dispatch():
                 for loss in tensors_in(scaled).values():
                     if loss.grad_fn is not None:
-                        node_of(loss).metadata[_SCALE] = scaler.get_scale()
+                        node_of(loss).metadata[_SCALE] = torch_private.scale_tensor(scaler).clone()
         return scaled
 
     return scale

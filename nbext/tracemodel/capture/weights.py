@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any, TypeAlias
@@ -22,7 +22,9 @@ from tracemodel.capture import modules
 from tracemodel.capture.naming import Model, Naming
 from tracemodel.capture.sites import OF_EVERY_MODULE
 from tracemodel.log.loop import Layer, Optimizer, Reading, Weight
-from tracemodel.measure.norms import changes_of, elements_of, norms_of, sample_of
+from tracemodel.measure.meter import Meter
+from tracemodel.measure.norms import Norms, elements_of, start_norms
+from tracemodel.measure.samples import Change, Samples
 
 _MOST_ITEMS = 1000
 _DEEPEST_CONTAINER = 2
@@ -35,7 +37,6 @@ class Tracked(Weight):
     """A weight, with what the recorder remembers of it from one event to the next."""
 
     storage: weakref.ref[Any] | None = None
-    sample: Tensor | None = None
     passes: int = 0
     """How many backward passes have reached it."""
     filled_since: int = 0
@@ -66,74 +67,92 @@ def has_state(optimizer: torch.optim.Optimizer) -> bool:
     return any(part is not None for group in parts for part in group)
 
 
-def gradient_norms(live: Live) -> dict[Weight, float]:
-    norms = norms_of([elements_of(gradient_of(tensor)) for tensor in live.values()])
-    return dict(zip(live, norms, strict=True))
+class Reader:
+    """Measures weights and their gradients. On a GPU the figures are filled in `Meter.later`."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.samples = Samples[Tracked](meter.fetch)
+        self._meter = meter
+
+    def norms(self, live: Live) -> Norms:
+        return start_norms([elements_of(tensor) for tensor in live.values()], self._meter.fetch)
+
+    def gradient_norms(self, live: Live) -> Callable[[], dict[Weight, float]]:
+        weights, parts = list(live), [elements_of(gradient_of(each)) for each in live.values()]
+        norms = start_norms(parts, self._meter.fetch)
+        return lambda: dict(zip(weights, norms(), strict=True))
+
+    def read(self, live: Live, scale: float = 1.0) -> dict[Weight, Reading]:
+        """Measures the weights and their gradients, and takes the samples for the next look."""
+        readings = self.read_weights(live)
+        self.read_gradients(live, readings, scale)
+        return readings
+
+    def read_weights(self, live: Live) -> dict[Weight, Reading]:
+        if not live:
+            return {}
+        parts = {weight: elements_of(tensor) for weight, tensor in live.items()}
+        drifts = self.samples.renew(parts, {})
+        norms = start_norms(list(parts.values()), self._meter.fetch)
+        are_read, readings = [part is not None for part in parts.values()], dict[Weight, Reading]()
+        for weight, tensor in live.items():
+            weight.requires_grad = tensor.requires_grad
+            readings[weight] = Reading(math.nan, math.nan, weight.requires_grad)
+
+        def fill_in() -> None:
+            for reading, norm, is_read in zip(readings.values(), norms(), are_read, strict=True):
+                reading.norm, reading.has_norm = norm, is_read
+            for weight, drift in _note_moves(drifts()).items():
+                readings[weight].drift = drift.norm
+
+        self._meter.later(fill_in)
+        return readings
+
+    def read_gradients(
+        self, live: Live, readings: Mapping[Weight, Reading], scale: Tensor | float = 1.0
+    ) -> None:
+        if not live:
+            return
+        parts = [elements_of(gradient_of(tensor)) for tensor in live.values()]
+        norms, scales = start_norms(parts, self._meter.fetch), self._meter.fetch([scale])
+        own, are_read = [readings[weight] for weight in live], [p is not None for p in parts]
+
+        def fill_in() -> None:
+            [factor] = scales()
+            for reading, norm, is_read in zip(own, norms(), are_read, strict=True):
+                reading.grad_norm, reading.has_grad = norm / factor, is_read
+
+        self._meter.later(fill_in)
+
+    def note_changes(self, live: Live, readings: Mapping[Weight, Reading]) -> None:
+        """Fills in how far the weights have moved since they were read."""
+        parts, gradients = {weight: elements_of(tensor) for weight, tensor in live.items()}, {}
+        for weight, part in parts.items():
+            if part is not None and part.dtype in _HALVES:
+                gradient = elements_of(gradient_of(live[weight]))
+                if gradient is not None and gradient.shape == live[weight].shape:
+                    gradients[weight] = gradient
+        changes = self.samples.renew(parts, gradients)
+
+        def fill_in() -> None:
+            for weight, change in _note_moves(changes()).items():
+                readings[weight].change, readings[weight].share_moved = change
+
+        self._meter.later(fill_in)
 
 
-def read(live: Live) -> dict[Weight, Reading]:
-    """Measures the weights and their gradients, and takes the samples for the next look."""
-    readings = read_weights(live)
-    read_gradients(live, readings)
-    return readings
-
-
-def read_weights(live: Live) -> dict[Weight, Reading]:
-    parts = {weight: elements_of(tensor) for weight, tensor in live.items()}
-    drifts, readings = _resample(parts), dict[Weight, Reading]()
-    for (weight, part), norm in zip(parts.items(), norms_of(list(parts.values())), strict=True):
-        weight.requires_grad = live[weight].requires_grad
-        drift = drifts[weight][0] if weight in drifts else math.nan
-        readings[weight] = Reading(
-            norm, math.nan, weight.requires_grad, drift, has_norm=part is not None
-        )
-    return readings
-
-
-def read_gradients(live: Live, readings: Mapping[Weight, Reading], scale: float = 1.0) -> None:
-    parts = [elements_of(gradient_of(tensor)) for tensor in live.values()]
-    for weight, part, norm in zip(live, parts, norms_of(parts), strict=True):
-        readings[weight].grad_norm, readings[weight].has_grad = norm / scale, part is not None
-
-
-def note_changes(live: Live, readings: Mapping[Weight, Reading]) -> None:
-    """Fills in how far the weights have moved since they were read."""
-    changes = _resample({weight: elements_of(tensor) for weight, tensor in live.items()})
-    for weight, (change, difference) in changes.items():
-        readings[weight].change = change
-        gradient = elements_of(gradient_of(live[weight])) if difference.dtype in _HALVES else None
-        if gradient is not None and gradient.shape == live[weight].shape:
-            pushed = int(sample_of(gradient).count_nonzero())
-            if pushed:
-                readings[weight].share_moved = int(difference.count_nonzero()) / pushed
-
-
-def _resample(parts: Mapping[Tracked, Tensor | None]) -> dict[Tracked, tuple[float, Tensor]]:
-    """For the weights that had a sample: the norm of their change, and the sample's own."""
-    compared, before, after = [], [], []
-    for weight, part in parts.items():
-        old, new = weight.sample, None if part is None else sample_of(part).clone()
-        weight.sample = new
-        if part is None or old is None or new is None or not new.numel():
-            continue
-        if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device):
-            compared.append((weight, math.sqrt(part.numel() / new.numel())))
-            before.append(old)
-            after.append(new)
-    differences, changes = changes_of(before, after), {}
-    for (weight, factor), difference, norm in zip(
-        compared, differences, norms_of(differences), strict=True
-    ):
-        weight.has_moved |= norm != 0
-        changes[weight] = norm * factor, difference
+def _note_moves(changes: dict[Tracked, Change]) -> dict[Tracked, Change]:
+    for weight, change in changes.items():
+        weight.has_moved |= change.norm != 0
     return changes
 
 
 class Census:
     """Finds the `Layer`, `Weight` and `Optimizer` that stand for live objects."""
 
-    def __init__(self, naming: Naming) -> None:
+    def __init__(self, naming: Naming, samples: Samples[Tracked]) -> None:
         self.models: list[Layer] = []
+        self._samples = samples
         self._naming = naming
         self._alive: list[Model] = []
         self._seen_models = 0
@@ -200,7 +219,7 @@ class Census:
 
     def optimizer_of(self, optimizer: torch.optim.Optimizer) -> tuple[Optimizer, Live]:
         """Also gives its weights, and notes that they are its."""
-        known, live = self._optimizers.get(id(optimizer)), self._held_by(optimizer)
+        known, live = self._optimizers.get(id(optimizer)), self.held_by(optimizer)
         if known is None or known.reference() is not optimizer:
             known = self._add_optimizer(optimizer, live)
         known.weights = list(live)
@@ -215,7 +234,7 @@ class Census:
         unheld = sum(weight.requires_grad and weight.optimizer is None for weight in live)
         if unheld and unheld != self._unheld:
             for optimizer in modules.variables_of(torch.optim.Optimizer).values():
-                if any(weight.optimizer is None for weight in self._held_by(optimizer)):
+                if any(weight.optimizer is None for weight in self.held_by(optimizer)):
                     self.optimizer_of(optimizer)
         self._unheld = sum(weight.requires_grad and weight.optimizer is None for weight in live)
 
@@ -227,19 +246,16 @@ class Census:
         for weight in self._weights.values():
             weight.applied = None
 
-    def clear(self) -> None:
-        for weight in self._weights.values():
-            weight.sample = None
-
     def sharded_weights(self) -> Live:
         """Those that optimizers hold. FSDP gives them gradients, though no graph leads to them."""
         optimizers = (known.reference() for known in self._optimizers.values() if known.is_sharded)
-        return {w: t for each in optimizers if each for w, t in self._held_by(each).items()}
+        return {w: t for each in optimizers if each for w, t in self.held_by(each).items()}
 
     def _forget(self, weight: Tracked) -> None:
-        weight.is_gone, weight.sample = True, None
+        weight.is_gone = True
+        self._samples.forget(weight)
 
-    def _held_by(self, optimizer: torch.optim.Optimizer) -> Live:
+    def held_by(self, optimizer: torch.optim.Optimizer) -> Live:
         groups = modules.attributes_of(optimizer).get("param_groups", ())
         held = (tensor for group in groups for tensor in group["params"])
         return {
@@ -304,7 +320,7 @@ class Census:
         storage = _storage_of(tensor)
         weight.storage = None if storage is None else weakref.ref(storage)
         weight.shape = () if tensor.is_nested else tuple(tensor.shape)
-        weight.dtype = str(tensor.dtype).removeprefix("torch.")
+        weight.dtype, weight.device = str(tensor.dtype).removeprefix("torch."), str(tensor.device)
         weight.requires_grad = tensor.requires_grad
 
 

@@ -133,6 +133,7 @@ class Window(Hook):
         """A loop that begins no outermost call has nothing to evict, but still has its frame."""
         number, size = self._iterations.number, self._options.window
         if size is not None and number - self._tick > _LONGEST_WAIT and not number % _LONGEST_WAIT:
+            self._meter.drain()
             self._tables.thin(set(self._roots().iterations.tolist()), number, size + _SPARE)
 
     def finish(self, error: BaseException | None) -> None:

@@ -72,6 +72,7 @@ class Weight:
     """Measured only for a parameter that first shows in the midst of the training."""
     is_input: bool = False
     """Whether `autograd.grad` was asked for its gradient."""
+    device: str = ""
 
     @property
     def path(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Set
+from collections.abc import Callable, Set
 from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
@@ -124,18 +124,26 @@ class TableWriter:
     def move_last_update(self, iteration: int) -> None:
         self._training.updates.set(len(self._training.updates) - 1, "iteration", iteration)
 
-    def add_parameters(
+    def begin_parameters(
         self, iteration: int, readings: dict[Weight, Reading], updates: list[Update]
-    ) -> None:
+    ) -> Callable[[], None]:
+        """Notes who holds the weights now. The result adds the rows, once they are all read."""
         stepped = [update.optimizer for update in updates]
-        for weight, reading in readings.items():
-            holder = weight.optimizer
-            is_held = holder is not None and (holder in stepped or holder.reference() is not None)
-            ratio = ratio_of(reading.change, reading.norm)
-            cells = reading.requires_grad, is_held, reading.norm, reading.grad_norm, ratio
-            row = self._number_of(weight), iteration, *cells, reading.has_norm, reading.has_grad
-            self._training.parameters.new_rows.append(row)
-        self._training.parameters.pack()
+        numbers, holders = list(map(self._number_of, readings)), (w.optimizer for w in readings)
+        are_held = [
+            holder is not None and (holder in stepped or holder.reference() is not None)
+            for holder in holders
+        ]
+
+        def add() -> None:
+            for number, is_held, reading in zip(numbers, are_held, readings.values(), strict=True):
+                ratio = ratio_of(reading.change, reading.norm)
+                cells = reading.requires_grad, is_held, reading.norm, reading.grad_norm, ratio
+                row = number, iteration, *cells, reading.has_norm, reading.has_grad
+                self._training.parameters.new_rows.append(row)
+            self._training.parameters.pack()
+
+        return add
 
     def rename(self) -> None:
         for number, weight in self._weights.items():

@@ -48,8 +48,13 @@ def runs_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 
+def comes_late(tensor: Tensor) -> bool:
+    """Whether its device can send results to the host with no wait. Only CUDA can."""
+    return tensor.is_cuda
+
+
 def streams_of(tensor: Tensor) -> set[Any]:
-    """The one on which work on this tensor would now run. Only CUDA's results come late."""
+    """The one on which work on this tensor would now run, if its results come late."""
     return {torch.cuda.current_stream(tensor.device)} if tensor.is_cuda else set()
 
 
@@ -158,25 +163,6 @@ def extremes(tensor: Tensor) -> Tensor:
     return torch.stack(
         torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
     )
-
-
-def fetch(results: Sequence[Tensor], streams: Iterable[Any]) -> list[list[Any]]:
-    """Each small result as a flat list, for one wait, and one transfer for each dtype."""
-    if results:
-        wait(mark(streams))
-    groups: dict[object, list[int]] = defaultdict(list)
-    for position, result in enumerate(results):
-        groups[result.device, result.dtype].append(position)
-    fetched: list[list[Any]] = [[] for _ in results]
-    for positions in groups.values():
-        flat = [results[position].reshape(-1) for position in positions]
-        try:
-            numbers = iter(torch.cat(flat).tolist())
-        except torch.OutOfMemoryError:
-            numbers = (number for result in flat for number in result.tolist())
-        for position in positions:
-            fetched[position] = [next(numbers) for _ in range(results[position].numel())]
-    return fetched
 
 
 def is_cuda_running() -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -36,7 +36,7 @@ from tracemodel.log.store import (
 from tracemodel.measure import device, kernels, tensors
 from tracemodel.measure.budget import Keeper, Place
 from tracemodel.measure.moments import summary_columns, summary_of
-from tracemodel.measure.transit import LARGEST_COPIED, Arrivals, InTransit
+from tracemodel.measure.transit import LARGEST_COPIED, Arrivals, Fetched, InTransit
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +204,10 @@ class Meter:
         self.collect()
         self._copied, self._copied_bytes = {}, 0
         self.later(partial(self.keeper.begin_step, model))
+
+    def fetch(self, items: Sequence[Tensor | float]) -> Fetched:
+        """A few numbers that make no value. Work for `later` can read them with no wait."""
+        return self._in_transit.fetch(items, self.drain)
 
     def later(self, work: Callable[[], object]) -> None:
         """Calls `work` once accelerators have delivered all that was measured so far."""

@@ -1,4 +1,4 @@
-"""The norms of many tensors at once, and samples of weights from which to tell their change.
+"""The norms of many tensors at once.
 
 A training loop needs these for every parameter in every iteration, where a `Meter`'s fingerprint
 and summary would cost several times as much. Callers turn function modes and dispatch off.
@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
-from itertools import count
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from tracemodel import torch_private
 from tracemodel.log.store import pieces_of
-from tracemodel.measure import tensors
+from tracemodel.measure import device, tensors
 from tracemodel.measure.torch_kernel import CHUNK, in_memory_order
+from tracemodel.measure.transit import Fetch
+
+Norms: TypeAlias = Callable[[], list[float]]
+"""Gives them once they have arrived, as a `Fetched` does."""
 
 WHOLE = 1 << 16
 """A weight of up to this many elements is its own sample."""
-_LEAST_SAMPLED = 1 << 13
 _PIECE = 4 * CHUNK
 _ROW = 1024
-_PER_ROW = 16
+_MOST_AT_ONCE = 256
+_MOST_PADDED = 1 << 34
+"""CUDA takes 8 bytes for every 2**16 elements, as if each tensor were as long as the longest."""
 _SAFE = 1e-15, 1e18
 """Outside these norms, squares in float32 may have underflowed or overflowed."""
 _ARITHMETIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -38,11 +42,50 @@ def elements_of(tensor: Tensor | None) -> Tensor | None:
     tensor = tensors.unwrap(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    if not (tensors.is_on_host(tensor) or tensors.can_read(tensor)):
+    is_whole = tensors.is_ordinary(tensor) and tensors.address_of(in_memory_order(tensor))
+    if not (is_whole or tensors.can_read(tensor)):
         return None
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor if tensor.dtype in _ARITHMETIC else None
+
+
+def start_norms(parts: Sequence[Tensor | None], fetch: Fetch) -> Norms:
+    """As `norms_of`, but with no wait for a device whose results come late."""
+    here, away = list(parts), defaultdict(list)
+    for position, part in enumerate(parts):
+        if part is not None and device.comes_late(part) and part.numel():
+            here[position], part = None, _without_gaps(part)
+            away[part.device, part.dtype].append((position, part))
+    norms, order, results = norms_of(here), list[int](), []
+    if not away:
+        return norms.copy
+    for group in away.values():
+        group.sort(key=lambda pair: pair[1].numel())
+        while group:
+            most = min(_MOST_PADDED // group[-1][1].numel() + 1, _MOST_AT_ONCE)
+            positions, alike = zip(*group[-most:], strict=True)
+            del group[-most:]
+            order += positions
+            # For dense tensors of one dtype CUDA widens as it reads. In float64 no square of a
+            # narrower dtype overflows or vanishes, so none of those needs a second look.
+            results.append(torch.stack(torch_private.each_norm(alike, 2, dtype=torch.float64)))
+    fetched = fetch(results)
+
+    def arrived() -> list[float]:
+        for position, norm in zip(order, fetched(), strict=True):
+            norms[position] = norm
+        return norms
+
+    return arrived
+
+
+def _without_gaps(part: Tensor) -> Tensor:
+    """A dense tensor with the same norm. torch would make a wide copy of any other."""
+    if device.is_dense(part):
+        return part
+    pieces = pieces_of(part, CHUNK // 2)
+    return torch.stack([torch.linalg.vector_norm(one, dtype=torch.float64) for one in pieces])
 
 
 def norms_of(parts: Sequence[Tensor | None]) -> list[float]:
@@ -53,8 +96,8 @@ def norms_of(parts: Sequence[Tensor | None]) -> list[float]:
             norms[position] = _large_norm(part)
         elif part is not None:
             groups[part.device].append((position, part))
-    for device, group in groups.items():
-        is_wide = device.type == "cpu" or any(part.dtype is torch.float64 for _, part in group)
+    for place, group in groups.items():
+        is_wide = place.type == "cpu" or any(part.dtype is torch.float64 for _, part in group)
         dtype = torch.float64 if is_wide else torch.float32
         found = torch_private.each_norm([part for _, part in group], 2, dtype=dtype)
         for (position, part), norm in zip(group, torch.stack(found).tolist(), strict=True):
@@ -79,26 +122,3 @@ def _checked(norm: float, part: Tensor) -> float:
         return norm
     pieces = (piece.cpu().double() for piece in pieces_of(part, CHUNK))
     return math.hypot(*(float(torch.linalg.vector_norm(piece)) for piece in pieces))
-
-
-def sample_of(part: Tensor) -> Tensor:
-    """A view of evenly spaced elements, with some in every row and in every column.
-
-    An embedding's update is confined to a few rows, which a sample at random would miss.
-    """
-    size = part.numel()
-    if size <= WHOLE:
-        return part
-    ordered = in_memory_order(part)
-    return ordered.reshape(-1)[:: _spacing(size, size // len(ordered))]
-
-
-@cache
-def _spacing(size: int, row: int) -> int:
-    most = size // _LEAST_SAMPLED if row == 1 else min(size // _LEAST_SAMPLED, row // _PER_ROW)
-    return next(spacing for spacing in count(max(most, 1), -1) if math.gcd(spacing, row) == 1)
-
-
-def changes_of(before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Tensor]:
-    """Each `after - before`. Two close numbers have an exact difference in their own dtype."""
-    return list(torch_private.each_difference(list(after), list(before))) if before else []

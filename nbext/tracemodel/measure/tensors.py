@@ -6,6 +6,7 @@ import cmath
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -233,39 +234,42 @@ def fingerprint_of(tensor: Tensor) -> int:
 class Probe:
     """Whether any of some tensors holds NaN or Inf. Make and `settle` it under `no_dispatch`."""
 
-    __slots__ = ("_extremes", "_found", "_streams", "bad", "has_nan")
+    __slots__ = ("_extremes", "_fetched", "_found", "bad", "has_nan")
 
-    def __init__(self, given: Iterable[Tensor | None]) -> None:
+    def __init__(self, given: Iterable[Tensor | None], fetch: transit.Fetch | None = None) -> None:
+        """With `fetch` it holds no memory on a device. Without, `settle` it on the same stream."""
         self.bad: Tensor | None = None
         """A non-finite tensor, if one was on the host. Take it at once: it may be changed."""
         self.has_nan = False
         self._found = False
         self._extremes: list[Tensor] = []
-        self._streams: frozenset[Any] = frozenset()
+        self._fetched: transit.Fetched | None = None
         for tensor in given:
             if tensor is not None and not self._found:
                 self._look_at(tensor)
+        if self._extremes and fetch is not None:
+            self._fetched, self._extremes = fetch(self._extremes), []
 
     @property
     def may_be_bad(self) -> bool:
         """An accelerator's answer is known only after `settle`. Until then this is true."""
-        return self._found or bool(self._extremes)
+        return self._found or bool(self._extremes or self._fetched)
 
     @staticmethod
     def settle(probes: Sequence[Probe]) -> None:
         pairs = [pair for probe in probes for pair in probe._extremes]
-        fetched = iter(device.fetch(pairs, {one for probe in probes for one in probe._streams}))
+        rest = iter(transit.fetch_now(pairs) if pairs else ())
         for probe in probes:
-            numbers = [number for _ in probe._extremes for number in next(fetched)]
+            own = probe._fetched
+            numbers = own() if own else list(islice(rest, 2 * len(probe._extremes)))
             probe.has_nan |= any(map(math.isnan, numbers))
             probe._found |= not all(map(math.isfinite, numbers))
-            probe._extremes = []
+            probe._extremes, probe._fetched = [], None
 
     def _look_at(self, tensor: Tensor) -> None:
         local = unwrap(tensor)
         if is_ordinary(local) and device.can_measure(local):
             if can_read(local):
-                self._streams |= device.streams_of(local)
                 try:
                     self._extremes.append(device.extremes(local))
                 except torch.OutOfMemoryError:
@@ -282,9 +286,10 @@ def worst_of(tensor: Tensor) -> str:
     if not probe.may_be_bad:
         return ""
     parts = content_of(unwrap(tensor)).parts.values()
-    if any(part.isnan().any() for part in parts):
+    pieces = [piece for part in parts for piece in pieces_of(part, CHUNK)]
+    if any(piece.isnan().any() for piece in pieces):
         return "NaN"
-    return "Inf" if any((part == math.inf).any() for part in parts) else "-Inf"
+    return "Inf" if any((piece == math.inf).any() for piece in pieces) else "-Inf"
 
 
 def _has_non_finite(tensor: Tensor) -> bool:

@@ -13,8 +13,9 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -45,6 +46,36 @@ class Arrivals(NamedTuple):
     """If the device failed: its error. The tensors that are missing never came."""
 
 
+class DeviceFailed(RuntimeError):
+    """Numbers were asked for that will never arrive."""
+
+
+class Fetched:
+    """A few numbers on their way to the host. Call it for them: if it is too soon, that waits."""
+
+    __slots__ = ("has_failed", "parts", "wait")
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+        """Each is a list of numbers, or a flat tensor that nothing else writes to."""
+        self.wait: Callable[[], object] | None = None
+        self.has_failed = False
+
+    def __call__(self) -> list[float]:
+        if self.wait is not None:
+            self.wait()
+        if self.has_failed or self.wait is not None:
+            raise DeviceFailed
+        return self.read()
+
+    def read(self) -> list[float]:
+        lists = (part if type(part) is list else part.tolist() for part in self.parts)
+        self.parts = [numbers := [number for part in lists for number in part]]
+        return numbers
+
+
+Fetch: TypeAlias = Callable[[Sequence[Tensor | float]], Fetched]
+
 _Result = tuple[int, int, Rows, "Copy | None"]
 """One ticket, fingerprint, row of moments, and copy."""
 
@@ -60,10 +91,11 @@ class _Batch:
     launched: list[tuple[int, int, Rows, Tensor | None]] = field(default_factory=list)
     """Each with its size in bytes, Triton's results, and its copy."""
     finished: list[_Result] = field(default_factory=list)
+    fetched: list[Fetched] = field(default_factory=list)
     failure: str = ""
 
     def __len__(self) -> int:
-        return len(self.copied) + len(self.launched) + len(self.finished)
+        return len(self.copied) + len(self.launched) + len(self.finished) + len(self.fetched)
 
 
 class InTransit:
@@ -96,6 +128,24 @@ class InTransit:
         else:
             batch.launched.append((ticket, tensor.nbytes, results, copy))
 
+    def fetch(self, items: Sequence[Tensor | float], wait: Callable[[], object]) -> Fetched:
+        """The elements of small, real tensors as they are now. `wait` must `deliver` them."""
+        fetched, batch = Fetched([]), self._open
+        for item in items:
+            if not isinstance(item, Tensor):
+                fetched.parts.append([item])
+            elif device.comes_late(item):
+                batch.streams |= device.streams_of(item)
+                fetched.parts.append(batch.staging.start_copy(item.reshape(-1)))
+                fetched.wait = wait
+            else:
+                flat = item.reshape(-1)
+                fetched.parts.append(flat.tolist() if flat.is_cpu else flat.clone())
+        if fetched.wait is not None:
+            batch.fetched.append(fetched)
+            self.is_busy = True
+        return fetched
+
     def then(self, work: Callable[[], object]) -> None:
         """Have `deliver` call it right after all that was sent so far."""
         self._close()
@@ -116,10 +166,14 @@ class InTransit:
                     item.failure = str(error)
             self._queue.popleft()
             if isinstance(item, _Batch):
+                for fetched in item.fetched:
+                    fetched.wait, fetched.has_failed = None, bool(item.failure)
+                    fetched.read()
                 receive(_arrivals(item))
                 item.staging.release()
             else:
-                item()
+                with suppress(DeviceFailed):
+                    item()
         self.is_busy = len(self._open) > 0
 
     def _close(self) -> None:
@@ -148,6 +202,12 @@ def fingerprints_of(tensors: Sequence[Tensor]) -> list[int]:
         in_transit.send(ticket, tensor.detach(), wants_copy=False)
     in_transit.deliver(receive, waits=True)
     return found
+
+
+def fetch_now(items: Sequence[Tensor | float]) -> list[float]:
+    """For one wait."""
+    in_transit = InTransit()
+    return in_transit.fetch(items, lambda: in_transit.deliver(lambda _: None, waits=True))()
 
 
 def _measured_now(tensor: Tensor) -> tuple[int, Rows]:

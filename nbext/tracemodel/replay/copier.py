@@ -127,9 +127,12 @@ class Copier:
         if is_parameter(tensor) and key not in self.written:
             return Weight(tensor)
         size = tensor.numel() * tensor.itemsize
+        old_stamp, copy = self._large.get(id(tensor), (None, None))
+        if copy is not None and key not in self.changed and not tensor.is_inference():
+            keeper.wait_for(copy)
         if size <= _ALWAYS_READ or key in self.changed:
             return keeper.keep(tensor, earlier)
-        stamp, (old_stamp, copy) = stamp_of(tensor), self._large.get(id(tensor), (None, None))
+        stamp = stamp_of(tensor)
         if stamp == old_stamp and not tensor.is_inference():
             # A stamp misses some writes through `.data`, so the second and last looks are exact.
             is_checked = self._looks == 2 or self.is_last_look

@@ -382,12 +382,20 @@ class SnapshotHook(Hook):
         if history is None or history.module is not module:
             history = self._histories[id(module)] = History(module, self._recording.memory // 8)
         before, state = history.latest, history.take(keeper, self._recording.updates.events)
-        snapshot.size += state.size_beside(before)
+        snapshot.size += (unshared := state.size_beside(before))
+        if self._meter.is_waiting:
+            self._meter.later(partial(self._refund, snapshot, state, before, unshared))
         if before is None:
             size = self._size_to_keep(module, state, site)
             snapshot.size += _BYTES_OF["history"] + (size or 0)
             history.kept = None if size is None else module
         return history, state
+
+    def _refund(self, snapshot: Snapshot, state: State, before: State | None, paid: int) -> None:
+        """On an accelerator, a state learns late that it can share the copies of the one before."""
+        saved = paid - state.size_beside(before)
+        snapshot.size -= saved
+        self._recording.room += saved * (snapshot.number in self._recording.snapshots)
 
     def _size_to_keep(self, module: nn.Module, state: State, site: int | None) -> int | None:
         """The bytes of a small module that no variable holds, as in `nn.MSELoss()(x, y)`."""

@@ -413,7 +413,8 @@ class History:
         training, lazy = list(map(_is_training, modules)), frozenset(self._copier.lazy) or _NO_KEYS
         state = State(tree, training, attributes, copies, weights, lazy)
         if before is not None:
-            self._learn_from(state, before, outside)
+            self._learn_from(state, before)
+            keeper.later(partial(self._compare_copies, state, before, outside))
         self.latest = state
         return state
 
@@ -432,7 +433,7 @@ class History:
                 lazy.update(key for key in keys if _is_unbuilt(parts[key[0]]))
         return known, {key: items[number] for key, number in known.objects.items()}
 
-    def _learn_from(self, state: State, before: State, outside: set[Memory]) -> None:
+    def _learn_from(self, state: State, before: State) -> None:
         """Add what differs to `changed`, and let `state` share the rest with `before`."""
         if state.training == before.training:
             state.training = before.training
@@ -442,6 +443,8 @@ class History:
         else:
             scalars = now.scalars_by_key(), then.scalars_by_key()
             self.changed |= _differing(*scalars, _are_same_scalars) - before.lazy
+
+    def _compare_copies(self, state: State, before: State, outside: set[Memory]) -> None:
         if state.copies != before.copies:
             self.changed |= _differing(state.copies, before.copies, operator.eq) - before.lazy
         elif not self.is_complete and is_arranged_alike(state.copies, before.copies, outside):

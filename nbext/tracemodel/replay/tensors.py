@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import NoneType
 from typing import Any, NamedTuple, cast
 
@@ -180,7 +180,7 @@ class TensorKeeper:
         return set(self._memories.values())
 
     def settle(self) -> None:
-        """Complete what `keep` returned. Doing all at once spares waits for an accelerator."""
+        """Complete what `keep` returned. On an accelerator, the fingerprints come `later`."""
         if not (self._growing or self._unsettled):
             return
         growing, self._growing = self._growing, []
@@ -188,11 +188,18 @@ class TensorKeeper:
             with torch_private.no_function_modes(), torch_private.no_dispatch():
                 self._read_growing(growing)
         unsettled, self._unsettled = self._unsettled, []
-        for kept in unsettled:
-            kept.fingerprint = self._log.values[kept.first].fingerprint
-            if not kept.fingerprint:
-                self._meter.drain()
-                kept.fingerprint = self._log.values[kept.first].fingerprint
+        _fill_in(unsettled, self._log)
+        if self._meter.is_waiting:
+            self._meter.later(partial(_fill_in, unsettled, self._log))
+
+    def later(self, work: Callable[[], object]) -> None:
+        """Calls `work` once all that was settled has its fingerprint."""
+        self._meter.later(work)
+
+    def wait_for(self, kept: object) -> None:
+        """Until a tensor of an earlier step has its fingerprint, and has been compared."""
+        if type(kept) is KeptTensor and not kept.fingerprint:
+            self._meter.drain()
 
     def _describe(self, tensor: Tensor) -> KeptTensor:
         kind: type = type(tensor)
@@ -232,9 +239,10 @@ class TensorKeeper:
         axis = list(map(operator.eq, old, new)).index(False)
         if old[axis] > new[axis] or old[axis + 1 :] != new[axis + 1 :]:
             return None
-        if earlier.dtype != kept.dtype or earlier.first not in self._log.store:
+        if earlier.dtype != kept.dtype or id(tensor) in self.recorded or kept.parameter:
             return None
-        if id(tensor) in self.recorded or kept.parameter:
+        self.wait_for(earlier)
+        if earlier.first not in self._log.store:
             return None
         return _Growth(tensor, axis, old[axis], earlier.segment.before is None)
 
@@ -257,6 +265,11 @@ class TensorKeeper:
             value = self._meter.measure(torch.stack([rest for rest, _, _ in group]), self._place)
             for row, (_, kept, earlier) in enumerate(group):
                 kept.segment = Segment(value, earlier.segment, axis, row)
+
+
+def _fill_in(unsettled: list[KeptTensor], log: Log) -> None:
+    for kept in unsettled:
+        kept.fingerprint = log.values[kept.first].fingerprint
 
 
 def is_one_to_one(pairs: Set[tuple[object, object]]) -> bool:

@@ -1,0 +1,151 @@
+"""A training loop on a device that is always behind: its waits, and that it is judged alike."""
+
+import math
+import os
+import random
+import re
+import weakref
+from itertools import pairwise
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import tracemodel
+from tests.findings.test_loop_faults import UPDATES
+from tests.measure.standing_in import Stream
+from tests.training.programs import FAULTY, HEALTHY
+from tracemodel.measure import samples
+from tracemodel.measure.norms import WHOLE
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+EVERYTHING = 10_000
+"""The stand-in copies tensors up to this size, and so plays a device that has Triton."""
+
+
+def network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)).to(dtype)
+
+
+def loss_of(model):
+    batch = torch.randn(6, 4).to(model[0].weight.dtype)
+    return F.cross_entropy(model(batch), torch.arange(6) % 3)
+
+
+def plain(model, optimizer, scaler):
+    loss_of(model).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def clipped(model, optimizer, scaler):
+    optimizer.zero_grad(set_to_none=False)
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+
+
+def scaled(model, optimizer, scaler):
+    scaler.scale(loss_of(model)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+
+
+def inferring(model, optimizer, scaler):
+    with torch.no_grad():
+        loss_of(model.eval())
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "settings", "options", "waits"),
+    [
+        (plain, torch.float32, {}, {}, 2),
+        (plain, torch.bfloat16, {"lr": torch.tensor(0.01)}, {"keep": "inputs"}, 2),
+        (clipped, torch.float32, {}, {"grads": False}, 1),
+        (clipped, torch.float32, {"fused": True}, {"window": 2}, 2),
+        (scaled, torch.float32, {}, {}, 2),
+        # Whether it is a step at all must be known before it runs.
+        (scaled, torch.float32, {"fused": True}, {}, 3),
+        (inferring, torch.float32, {}, {}, 0),
+    ],
+)
+def test_a_steady_iteration_waits_only_around_its_backward_pass(
+    body, dtype, settings, options, waits, monkeypatch
+):
+    model, scaler, counts = network(dtype), torch.amp.GradScaler("cpu", init_scale=4), []
+    optimizer = torch.optim.Adam(model.parameters(), **{"lr": 0.01} | settings)
+    stream = Stream(monkeypatch, largest_copied=EVERYTHING)
+    stream.count_reads(monkeypatch)
+    with tracemodel.trace(**options) as run:
+        for _ in range(8):
+            body(model, optimizer, scaler)
+            counts.append((stream.waits, stream.slabs))
+    steady = [(after[0] - before[0], after[1] - before[1]) for before, after in pairwise(counts)]
+    assert [count for count, _ in steady[-3:]] == [waits] * 3
+    assert body is inferring or [slabs for _, slabs in steady[-3:]] == [0] * 3
+    assert (run.notices, run.findings, run.warnings) == ([], [], [])
+
+
+def outcome_of(program, **options):
+    torch.manual_seed(0)
+    with tracemodel.trace(**options) as run:
+        program()
+    # Of a gradient, a device tells what it held, but not how often.
+    said = [one.message for one in (*run.findings, *run.warnings)] + [run.verdict, *run.notices]
+    words = [re.sub(r"(holds|with) [\d,]+ (NaN|Inf)", r"\1 \2", text) for text in said]
+    calls = [(call.path, call.iteration) for call in run.calls]
+    return (words, calls), [run.to_dataframe(per=per) for per in ("iteration", "parameter")]
+
+
+def assert_alike(program, patch, **options):
+    expected, frames = outcome_of(program, **options)
+    Stream(patch, largest_copied=EVERYTHING)
+    found, late_frames = outcome_of(program, **options)
+    assert found == expected
+    for late, frame in zip(late_frames, frames, strict=True):
+        pd.testing.assert_frame_equal(late, frame, rtol=1e-5, atol=0)
+
+
+PROGRAMS = random.Random(0).sample([*FAULTY, *HEALTHY], int(os.environ.get("PROGRAMS", "3")))
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
+def test_a_program_is_judged_as_on_the_host(program, monkeypatch):
+    assert_alike(program, monkeypatch)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 1, "grads": False}])
+@pytest.mark.parametrize("name", UPDATES)
+def test_what_spoils_the_weights_is_judged_as_on_the_host(name, options, monkeypatch):
+    assert_alike(UPDATES[name][0], monkeypatch, **options)
+
+
+def test_a_last_step_is_judged_although_its_model_is_gone(monkeypatch):
+    Stream(monkeypatch, largest_copied=EVERYTHING)
+    with tracemodel.trace(keep="none") as run:
+        model = network()
+        plain(model, torch.optim.SGD(model.parameters(), math.inf), None)
+        weight = weakref.ref(model[0].weight)
+        del model
+        assert weight() is None
+    assert "its lr is inf" in run.verdict and "0.weight" in run.verdict
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_samples_that_visit_the_device_in_pieces(dtype, monkeypatch):
+    def train():
+        model = nn.Sequential(nn.Conv2d(2, 64, 3), nn.Flatten(), nn.Linear(64, WHOLE // 60))
+        model.to(dtype=dtype, memory_format=torch.channels_last)
+        model[2].weight.data = model[2].weight.data.repeat(1, 2)[:, ::2]
+        optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.randn(1, 2, 3, 3).to(dtype)).square().mean().backward()
+            optimizer.step()
+
+    monkeypatch.setattr(samples, "_PACK_BYTES", 2000)
+    assert_alike(train, monkeypatch, keep="none")
