@@ -55,7 +55,8 @@ class Stream:
 
         def slab(size):
             self.slabs += 1
-            return torch.empty(size, dtype=torch.uint8)
+            # torch's profiler counts only what stands for the device's memory.
+            return torch.frombuffer(bytearray(size), dtype=torch.uint8)
 
         patch.setattr(device, "is_remote", lambda tensor: tensor.is_cpu)
         patch.setattr(device, "comes_late", lambda tensor: tensor.is_cpu)

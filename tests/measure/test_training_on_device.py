@@ -5,18 +5,21 @@ import os
 import random
 import re
 import weakref
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tracemodel
 from tests.findings.test_loop_faults import UPDATES
 from tests.measure.standing_in import Stream
 from tests.training.programs import FAULTY, HEALTHY
+from tracemodel import torch_private
 from tracemodel.measure import samples
 from tracemodel.measure.norms import WHOLE
 
@@ -96,7 +99,7 @@ def outcome_of(program, **options):
         program()
     # Of a gradient, a device tells what it held, but not how often.
     said = [one.message for one in (*run.findings, *run.warnings)] + [run.verdict, *run.notices]
-    words = [re.sub(r"(holds|with) [\d,]+ (NaN|Inf)", r"\1 \2", text) for text in said]
+    words = [re.sub(r"(?<=\n)(The gradient of .* holds) [\d,]+ ", r"\1 ", text) for text in said]
     calls = [(call.path, call.iteration) for call in run.calls]
     return (words, calls), [run.to_dataframe(per=per) for per in ("iteration", "parameter")]
 
@@ -149,3 +152,34 @@ def test_samples_that_visit_the_device_in_pieces(dtype, monkeypatch):
 
     monkeypatch.setattr(samples, "_PACK_BYTES", 2000)
     assert_alike(train, monkeypatch, keep="none")
+
+
+def peak_of(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
+    return max(accumulate(one.nbytes() for one in sorted(events, key=lambda one: one.start_ns())))
+
+
+def test_training_takes_little_memory_on_the_device(monkeypatch):
+    """The samples alone are 20 MiB, and so are the gradients that the checkpoint hands on."""
+    body = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(80)))
+    optimizer, batch = torch.optim.SGD(body.parameters(), 0.01), torch.ones(2, 256).requires_grad_()
+
+    def train():
+        checkpoint(body, batch, use_reentrant=True).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def traced():
+        with tracemodel.trace(keep="none") as run:
+            train()
+        assert run.notices == [] and run.to_dataframe(per="parameter").grad_norm.notna().all()
+
+    def each_norm(parts, order, dtype):
+        """As on CUDA, it makes no wide copy."""
+        return [torch.tensor(np.linalg.norm(part.detach().numpy()), dtype=dtype) for part in parts]
+
+    Stream(monkeypatch, largest_copied=EVERYTHING)
+    monkeypatch.setattr(torch_private, "each_norm", each_norm)
+    assert 0 < peak_of(traced) - peak_of(train) < 12 << 20

@@ -106,8 +106,10 @@ class BackwardPass:
     def reach_leaf(self, leaf: int, gradient: Tensor, *, is_returned: bool = False) -> None:
         self.search.note_arrival(gradient)
         self._sharded_leaves.pop(leaf, None)
-        if self.has_checkpoints and not is_returned:
-            # A weight that several checkpoints use gets its gradient in as many pieces.
+        # A weight that several checkpoints use gets its gradient in as many pieces. A device has
+        # no room for the sums of all, so there it takes several calls of the weight's module.
+        may_recur = self.has_checkpoints and not is_returned
+        if may_recur and (len(self._leaves.get(leaf, ())) > 1 or not device.is_remote(gradient)):
             accumulate(self._leaf_sums, leaf, gradient)
         else:
             self._record_leaf(leaf, gradient, is_returned)

@@ -19,7 +19,7 @@ from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, SOME, BackwardFault, Signature, Summary
 from tracemodel.measure import tensors
 from tracemodel.measure.meter import Meter
-from tracemodel.measure.tensors import Probe
+from tracemodel.measure.tensors import Look, Probe
 from tracemodel.measure.transit import Fetched
 
 Gradients = Sequence[Tensor | None]
@@ -81,12 +81,12 @@ class FaultSearch:
 
     def check(self, thread: int, made: Gradients, received: Gradients) -> None:
         """Call it from a hook of the running node, which has just `made` these."""
-        probe = Probe(made, self._meter.fetch)
+        probe = Probe(made, look := Look(self._meter.fetch))
         if self._waits:
             Probe.settle([probe])
         if not probe.may_be_bad:
             return
-        node, incoming = torch_private.running_node(), Probe(received, self._meter.fetch)
+        node, incoming = torch_private.running_node(), Probe(received, look)
         value = NONE if probe.bad is None else self._meter.measure(probe.bad, None)
         may_overflow = self._scale is not None
         if self._scale is not None:
@@ -102,7 +102,7 @@ class FaultSearch:
     def note_arrival(self, gradient: Tensor) -> None:
         """It is that of a weight, or of a module's output."""
         if self.suspects:
-            self._arrivals.append(Probe([gradient], self._meter.fetch))
+            self._arrivals.append(Probe([gradient], Look(self._meter.fetch)))
             self._arrivals[-1].bad = None
 
     def note_weight(self, slot: int, gradient: int) -> None:

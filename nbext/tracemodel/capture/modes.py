@@ -19,6 +19,7 @@ from tracemodel.capture.naming import Member
 from tracemodel.log.loop import Modes
 from tracemodel.log.schema import is_users_file
 from tracemodel.measure import device, tensors
+from tracemodel.measure.torch_kernel import CHUNK
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
@@ -151,6 +152,10 @@ def is_tiled(batch: Tensor) -> bool:
             or not batch.numel()
         ):
             return False
-        rows = batch.detach().flatten(1)
-        first, last = (int((rows == rows[end]).all(1).sum()) for end in (0, -1))
+        rows = batch.detach()
+        parts = rows.split(max(CHUNK // rows[0].numel(), 1))
+        first, last = (
+            int(sum((part == rows[end]).flatten(1).all(1).sum() for part in parts))
+            for end in (0, -1)
+        )
         return first == last > 1 and len(rows) % first == 0

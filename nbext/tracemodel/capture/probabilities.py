@@ -24,6 +24,8 @@ from tracemodel.capture.loss_graph import (
     sources,
 )
 from tracemodel.log.loop import DoubleActivation, LossFact, MissingLog, Scores, WrongAxis
+from tracemodel.log.store import pieces_of
+from tracemodel.measure.torch_kernel import CHUNK
 from tracemodel.torch_private import result_shape, saved_by
 
 _SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -35,6 +37,7 @@ _BUILT_INTO = {
 }
 _UNREDUCED = 0
 _ENOUGH_HITS = 8
+_MOST_ROWS = 1 << 17
 
 
 def facts_of(graph: Graph) -> Iterator[LossFact | None]:
@@ -113,7 +116,7 @@ def _is_dropout(node: Any) -> bool:
     """On the CPU it is a product with a mask. A temperature is none, since it has no zeros."""
     if (mask := constant_factor(node)) is None or not mask.numel():
         return operator_of(node) == "NativeDropout"
-    mask = mask.float()
+    mask = mask.cpu().float()
     is_mask = mask.min() == 0 and ((mask == 0) | (mask == mask.max())).all()
     return bool(is_mask and mask.mean() < 1.5)
 
@@ -168,13 +171,20 @@ def _of_class_numbers(graph: Graph, node: Any) -> Iterator[LossFact | None]:
     elif operator_of(source_of(node, REARRANGING)) == "LogSoftmax":
         scores = saved_tensor(node, "self")
         if scores is not None and targets is not None and scores.dim() > 1:
-            counts = targets != saved_by(node, "ignore_index")
-            picks = targets.long().clamp(0, classes.length - 1)
-            losses = -scores.gather(1, picks.unsqueeze(1)).squeeze(1)
-            guesses = scores.argmax(1)[counts]
-            yield _scores(
-                graph, path.softmax, losses[counts], guesses, picks[counts], classes.length
-            )
+            parts, ignored = [], saved_by(node, "ignore_index")
+            wanted = targets.unsqueeze(1).expand_as(scores)
+            for rows, labels in _rows_of(1, scores, wanted, most=scores.numel()):
+                picks = labels[..., :1].long().clamp(0, classes.length - 1)
+                found = -rows.gather(-1, picks), rows.argmax(-1, keepdim=True), picks
+                counts = labels[..., :1] != ignored
+                parts.append([part[counts].cpu() for part in found])
+            yield _scores(graph, path.softmax, parts, classes.length)
+
+
+def _rows_of(dim: int, *tensors: Tensor, most: int = CHUNK // 2) -> Iterator[tuple[Tensor, ...]]:
+    """Matching pieces that have all of the axis, as their last. A device has room for no more."""
+    most = max(min(most, _MOST_ROWS * tensors[0].shape[dim]), tensors[0].shape[dim])
+    return zip(*(pieces_of(tensor.movedim(dim, -1), most) for tensor in tensors), strict=True)
 
 
 def _scores_diagonal(shape: tuple[int, ...], targets: Tensor | None) -> bool:
@@ -191,26 +201,31 @@ def _of_class_shares(graph: Graph, node: Any) -> Iterator[LossFact | None]:
         return
     targets = constant_factor(node) if is_product else saved_tensor(node, "target")
     shape, axis = result_shape(sources(node)[0]), _axis_of(path.softmax)
-    if targets is None or targets.shape != shape or bool((targets < 0).any()):
+    if targets is None or targets.shape != shape or bool(targets.amin() < 0):
         return
     dims = [dim for dim in range(len(shape)) if _sums_to_one(targets, dim)]
     own = next((dim for dim in dims if _axis_in(shape, dim) == axis), None)
     # Weights that average over the batch, or evenly over any axis, sum to 1 too.
-    has_classes = any(dim and bool((targets != targets.narrow(dim, 0, 1)).any()) for dim in dims)
+    pieces = (rows for dim in dims if dim for (rows,) in _rows_of(dim, targets))
+    has_classes = any(bool((rows != rows[..., :1]).any()) for rows in pieces)
     is_off = own is None and has_classes and not _is_two_way(graph, path.softmax)
     if is_off or _has_one_logit(graph, path.softmax):
         yield _wrong_axis(graph, path.softmax)
     elif own is not None and operator_of(path.softmax) == "LogSoftmax":
         scores = saved_tensor(path.softmax, "result")
         if scores is not None:
-            scores = scores.reshape(shape)
-            losses = -(scores * targets).sum(own, dtype=torch.float32)
-            answers = targets.float().argmax(own)
-            yield _scores(graph, path.softmax, losses, scores.argmax(own), answers, axis.length)
+            parts = []
+            for rows, shares in _rows_of(own, scores.reshape(shape), targets):
+                losses = -(rows * shares).sum(-1, dtype=torch.float32)
+                parts.append(
+                    [one.cpu() for one in (losses, rows.argmax(-1), shares.float().argmax(-1))]
+                )
+            yield _scores(graph, path.softmax, parts, axis.length)
 
 
 def _sums_to_one(targets: Tensor, dim: int) -> bool:
-    return bool(((targets.sum(dim, dtype=torch.float32) - 1).abs() < 0.02).all())
+    sums = (rows.sum(-1, dtype=torch.float32) for (rows,) in _rows_of(dim, targets))
+    return all(bool(((part - 1).abs() < 0.02).all()) for part in sums)
 
 
 def _of_actions(graph: Graph, node: Any) -> WrongAxis | None:
@@ -265,18 +280,19 @@ def _binary_scores(graph: Graph, node: Any) -> Scores | None:
     logits, targets = saved_tensor(node, "self"), saved_tensor(node, "target")
     if logits is None or targets is None:
         return None
-    logits, targets = logits.float(), targets.float()
+    logits, targets = logits.cpu().float(), targets.cpu().float()
     losses = torch.nn.functional.softplus(logits) - logits * targets
-    return _scores(graph, node, losses, (logits > 0).long(), (targets > 0.5).long(), 2)
+    return _scores(graph, node, [[losses, (logits > 0).long(), (targets > 0.5).long()]], 2)
 
 
-def _scores(
-    graph: Graph, node: Any, losses: Tensor, guesses: Tensor, answers: Tensor, classes: int
-) -> Scores | None:
+def _scores(graph: Graph, node: Any, parts: list[list[Tensor]], classes: int) -> Scores | None:
+    """Each part has the losses, the guesses and the answers for some targets, on the host."""
+    columns = zip(*parts, strict=True)
+    losses, guesses, answers = (torch.cat([one.flatten() for one in column]) for column in columns)
     if not losses.numel():
         return None
-    source, guesses, answers = source_of(node, PICKING | {"Add"}), guesses.cpu(), answers.cpu()
-    guessed, asked = (part.flatten().bincount(minlength=classes) for part in (guesses, answers))
+    source = source_of(node, PICKING | {"Add"})
+    guessed, asked = (part.bincount(minlength=classes) for part in (guesses, answers))
     hits_by_chance = int((guessed * asked).sum()) / answers.numel()
     return Scores(
         float(losses.float().mean()),

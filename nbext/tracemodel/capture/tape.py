@@ -96,8 +96,11 @@ class ViewGeometry(NamedTuple):
     base_offset: int
 
     def cut(self, base_gradient: Tensor) -> Tensor:
-        laid_out = base_gradient.new_empty_strided(base_gradient.shape, self.base_strides)
-        return self._within(laid_out.copy_(base_gradient), self.shape, self.strides, self.offset)
+        """A view, unless the gradient is laid out otherwise than the base was."""
+        laid_out = base_gradient
+        if laid_out.stride() != self.base_strides or laid_out.storage_offset():
+            laid_out = laid_out.new_empty_strided(laid_out.shape, self.base_strides).copy_(laid_out)
+        return self._within(laid_out, self.shape, self.strides, self.offset)
 
     def covers(self, shape: Sequence[int], strides: Sequence[int], offset: int) -> bool:
         """Whether it has every element of another view of the same base."""

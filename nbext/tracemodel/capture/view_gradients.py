@@ -14,6 +14,8 @@ from tracemodel.capture.tape import (
     Note,
     ViewGeometry,
 )
+from tracemodel.log.store import pieces_of
+from tracemodel.measure.torch_kernel import CHUNK
 
 
 class WrittenViews:
@@ -67,9 +69,11 @@ class WrittenViews:
         """The view's gradient, and whether more than its shape is right."""
         if self.unsettled.pop(view.slot, None) is None or view.geometry is None:
             return None, True
+        gradient = self._early.pop(view.slot, None)
         if view.slot in self._late:
-            accumulate(self._early, view.slot, view.geometry.cut(self._late.pop(view.slot)))
-        return self._early.pop(view.slot, None), view.slot not in self._entangled
+            late = view.geometry.cut(self._late.pop(view.slot))
+            gradient = late if gradient is None else added(gradient, late)
+        return gradient, view.slot not in self._entangled
 
     def _used_after_write(self, views: list[Note], made: Gradients, received: Gradients) -> None:
         if (gradient := made[0]) is None:
@@ -94,9 +98,10 @@ class WrittenViews:
 
 
 def _are_equal_within(geometry: ViewGeometry, one: Tensor, other: Tensor) -> bool:
-    return one is other or torch.allclose(
-        geometry.cut(one), geometry.cut(other), 0, 0, equal_nan=True
-    )
+    if one is other:
+        return True
+    pieces = (pieces_of(geometry.cut(each), CHUNK // 2) for each in (one, other))
+    return all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in zip(*pieces, strict=True))
 
 
 def added(one: Tensor, other: Tensor) -> Tensor:

@@ -5,5 +5,5 @@ the `kernels`, reaches an accelerator through `device` and `transit`, and asks t
 copies, which lie in `pages`.
 
 A question that must leave no value in a log goes to `tensors`: `fingerprint_of`, or a `Probe`.
-`norms` is the cheaper way for the weights of a training loop.
+`norms` and `samples` are the cheaper way for the weights of a training loop.
 """

@@ -115,8 +115,12 @@ class Triton:
         if plan is None or tensor.is_neg():
             return None
         kind = self._kind_of(tensor, plan)
-        if kind not in self.faults:
-            self.faults[kind] = self._check(tensor, plan)
+        try:
+            if kind not in self.faults:
+                self.faults[kind] = self._check(tensor, plan)
+        except torch.OutOfMemoryError:
+            # That says nothing against the kernel, so a later tensor tries again.
+            return None
         return None if self.faults[kind] else plan
 
     def start(self, tensor: Tensor, plan: Any, staging: device.Staging) -> Rows | None:
@@ -166,6 +170,8 @@ class Triton:
                 sample, there = (each.transpose(1, 2)[:, axis] for each in (sample, there))
             own = _optional("triton_kernel").plan_for(there.shape, there.stride(), there.dtype)
             fingerprint, moments = self.measure(there, own._replace(variant=plan.variant))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             return repr(error)
         is_close = np.allclose(moments, torch_kernel.moments_of(sample[None]), 1e-5, 1e-4)

@@ -6,7 +6,6 @@ import cmath
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,8 @@ def wait_until_filled(tensor: Tensor, devices: Iterable[torch.device] = ()) -> N
     writers = {used for used in devices if used.type == "mps"}
     if device.is_cuda_running() and tensor.is_pinned():
         _check_readable(tensor)
-        writers |= {*devices, torch.device("cuda", torch.cuda.current_device())}
+        # A wait for a device that the user has left alone would take memory there.
+        writers = set(devices) or {torch.device("cuda", torch.cuda.current_device())}
     if writers:
         device.wait_for_all_streams(writers)
 
@@ -234,49 +234,67 @@ def fingerprint_of(tensor: Tensor) -> int:
 class Probe:
     """Whether any of some tensors holds NaN or Inf. Make and `settle` it under `no_dispatch`."""
 
-    __slots__ = ("_extremes", "_fetched", "_found", "bad", "has_nan")
+    __slots__ = ("_extremes", "_found", "bad", "has_nan")
 
-    def __init__(self, given: Iterable[Tensor | None], fetch: transit.Fetch | None = None) -> None:
-        """With `fetch` it holds no memory on a device. Without, `settle` it on the same stream."""
+    def __init__(self, given: Iterable[Tensor | None], look: Look | None = None) -> None:
+        """With `look` it holds no memory on a device. Without, `settle` it on the same stream."""
         self.bad: Tensor | None = None
         """A non-finite tensor, if one was on the host. Take it at once: it may be changed."""
         self.has_nan = False
         self._found = False
-        self._extremes: list[Tensor] = []
-        self._fetched: transit.Fetched | None = None
+        self._extremes: list[Tensor | transit.Fetched] = []
         for tensor in given:
             if tensor is not None and not self._found:
-                self._look_at(tensor)
-        if self._extremes and fetch is not None:
-            self._fetched, self._extremes = fetch(self._extremes), []
+                self._look_at(tensor, look)
 
     @property
     def may_be_bad(self) -> bool:
         """An accelerator's answer is known only after `settle`. Until then this is true."""
-        return self._found or bool(self._extremes or self._fetched)
+        return self._found or bool(self._extremes)
 
     @staticmethod
     def settle(probes: Sequence[Probe]) -> None:
-        pairs = [pair for probe in probes for pair in probe._extremes]
+        pairs = [one for probe in probes for one in probe._extremes if isinstance(one, Tensor)]
         rest = iter(transit.fetch_now(pairs) if pairs else ())
         for probe in probes:
-            own = probe._fetched
-            numbers = own() if own else list(islice(rest, 2 * len(probe._extremes)))
-            probe.has_nan |= any(map(math.isnan, numbers))
-            probe._found |= not all(map(math.isfinite, numbers))
-            probe._extremes, probe._fetched = [], None
+            for one in probe._extremes:
+                numbers = (next(rest), next(rest)) if isinstance(one, Tensor) else one()
+                probe.has_nan |= any(map(math.isnan, numbers))
+                probe._found |= not all(map(math.isfinite, numbers))
+            probe._extremes = []
 
-    def _look_at(self, tensor: Tensor) -> None:
+    def _look_at(self, tensor: Tensor, look: Look | None) -> None:
         local = unwrap(tensor)
         if is_ordinary(local) and device.can_measure(local):
             if can_read(local):
-                try:
-                    self._extremes.append(device.extremes(local))
-                except torch.OutOfMemoryError:
-                    chunks = chunks_of(local.detach())
-                    self._extremes += map(device.extremes, chunks)
+                self._extremes += _extremes_of(local) if look is None else [look.at(local)]
         elif _has_non_finite(local):
             self._found, self.bad = True, tensor
+
+
+class Look:
+    """One moment's look at some tensors on accelerators, which reads the same memory only once."""
+
+    __slots__ = ("_fetch", "_sent")
+
+    def __init__(self, fetch: transit.Fetch) -> None:
+        self._fetch = fetch
+        self._sent: dict[object, transit.Fetched] = {}
+
+    def at(self, tensor: Tensor) -> transit.Fetched:
+        # Half of a backward pass's nodes only hand a gradient on, or a view of it.
+        extent = tensor.numel() if device.is_dense(tensor) else (tensor.shape, tensor.stride())
+        key = tensor.device, tensor.data_ptr(), tensor.dtype, extent
+        if key not in self._sent:
+            self._sent[key] = self._fetch(_extremes_of(tensor))
+        return self._sent[key]
+
+
+def _extremes_of(tensor: Tensor) -> list[Tensor]:
+    try:
+        return [device.extremes(tensor)]
+    except torch.OutOfMemoryError:
+        return list(map(device.extremes, chunks_of(tensor.detach())))
 
 
 def worst_of(tensor: Tensor) -> str:

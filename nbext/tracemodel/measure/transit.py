@@ -53,19 +53,19 @@ class DeviceFailed(RuntimeError):
 class Fetched:
     """A few numbers on their way to the host. Call it for them: if it is too soon, that waits."""
 
-    __slots__ = ("has_failed", "parts", "wait")
+    __slots__ = ("failure", "parts", "wait")
 
     def __init__(self, parts: list[Any]) -> None:
         self.parts = parts
         """Each is a list of numbers, or a flat tensor that nothing else writes to."""
         self.wait: Callable[[], object] | None = None
-        self.has_failed = False
+        self.failure = ""
 
     def __call__(self) -> list[float]:
         if self.wait is not None:
             self.wait()
-        if self.has_failed or self.wait is not None:
-            raise DeviceFailed
+        if self.failure or self.wait is not None:
+            raise DeviceFailed(self.failure or "a CUDA graph is being captured")
         return self.read()
 
     def read(self) -> list[float]:
@@ -167,7 +167,7 @@ class InTransit:
             self._queue.popleft()
             if isinstance(item, _Batch):
                 for fetched in item.fetched:
-                    fetched.wait, fetched.has_failed = None, bool(item.failure)
+                    fetched.wait, fetched.failure = None, item.failure.partition("\n")[0]
                     fetched.read()
                 receive(_arrivals(item))
                 item.staging.release()

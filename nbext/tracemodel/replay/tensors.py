@@ -259,7 +259,7 @@ class TensorKeeper:
                 kind = rest.shape, rest.dtype, rest.device
                 alike[kind, growth.axis].append((rest, kept, earlier))
             else:
-                value = self._meter.measure(rest.contiguous(), self._place)
+                value = self._meter.measure(rest, self._place)
                 kept.segment = Segment(value, earlier.segment, growth.axis)
         for (_, axis), group in alike.items():
             value = self._meter.measure(torch.stack([rest for rest, _, _ in group]), self._place)
