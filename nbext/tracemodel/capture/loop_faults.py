@@ -10,10 +10,9 @@ gradient is gone by then: it is known to have held NaN or Inf, but not in how ma
 
 from __future__ import annotations
 
-import ast
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -24,9 +23,9 @@ import torch
 from torch import Tensor
 
 from tracemodel import torch_private
-from tracemodel.capture import modules, optimizers, source
+from tracemodel.capture import bad_update, modules, optimizers, source
 from tracemodel.capture.autograd import GradientRecorder, bad_loss_among
-from tracemodel.capture.bad_loss import Cause, LossSearch, running_statements
+from tracemodel.capture.bad_loss import Cause, LossSearch
 from tracemodel.capture.hooks import Hook, Session
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.capture.tape import graph_of
@@ -34,7 +33,7 @@ from tracemodel.capture.training import TrainingRecorder
 from tracemodel.capture.weights import Live, Tracked, gradient_of
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.log import Log
-from tracemodel.log.loop import Reading, Update, Weight
+from tracemodel.log.loop import Update, Weight
 from tracemodel.log.schema import (
     NONE,
     SOME,
@@ -46,7 +45,7 @@ from tracemodel.log.schema import (
     Summary,
 )
 from tracemodel.log.wording import count, number
-from tracemodel.measure import device, tensors
+from tracemodel.measure import device
 from tracemodel.measure.meter import Meter
 from tracemodel.measure.norms import Norms
 from tracemodel.measure.tensors import Probe, worst_of
@@ -54,8 +53,6 @@ from tracemodel.measure.tensors import Probe, worst_of
 _LONG_STREAK = 3
 """So many skipped steps in a row are more than a scaler's probing for a higher scale."""
 _MOST_NAMED = 5
-_HUGE = 1e15
-"""Where weights, gradients and the learning rate are smaller, a step stays within float32."""
 _WIDE = ("float64", "complex128")
 """Only in these can the norm of finite elements overflow."""
 
@@ -126,7 +123,7 @@ class LoopFaults(Hook):
         self._unexplained: dict[int, None] = {}
         """The iterations in which a scaler skipped an update after an unrecorded backward pass."""
         self._edits: dict[tuple[int, int], tuple[str, Frame | None]] = {}
-        """By the stacks of a backward pass and of an update: what `_edit_between` found."""
+        """By the stacks of a backward pass and of an update: the edit of gradients between them."""
         training.on_loss.append(self._check_loss)
         training.on_gradients.append(self._check_gradients)
         training.on_update.append(self._check_weights)
@@ -294,25 +291,13 @@ class LoopFaults(Hook):
             log.gaps.pop(Gap.OVERFLOWED, None)
 
     def _edit_between(self, backward: int, now: int) -> tuple[str, Frame | None]:
-        """Names the statement since the backward pass that handles gradients, if only one does.
-
-        The first time, call it at the update whose stack is `now`.
-        """
+        """The first time, call it at the update whose stack is `now`."""
         if (backward, now) in self._edits:
             return self._edits[backward, now]
         lines = {
             (self._stacks.file_of(f), f.function): f.line for f in self._log.frames_of(backward)
         }
-        between = [
-            one
-            for last in running_statements(sys._getframe())
-            for one in last.function.statements
-            if lines.get((last.function.file, last.function.name), math.inf)
-            < one.first
-            < last.first
-        ]
-        edits = [(one, name) for one in source.with_helpers(between) if (name := _edit_in(one))]
-        statement, name = edits[0] if len(edits) == 1 else (None, "")
+        statement, name = bad_update.edit_since(lines, sys._getframe())
         return self._edits.setdefault((backward, now), (name, self._line_of(statement)))
 
     def _check_weights(self, update: Update, live: Live) -> None:
@@ -322,25 +307,29 @@ class LoopFaults(Hook):
             return
         groups, readings = modules.attributes_of(optimizer)["param_groups"], update.readings
         if self._meter.is_waiting:
-            if not (self._needs_tensors(update) or _has_tiny_eps(groups, live)):
+            if not (self._needs_tensors(update) or bad_update.has_tiny_eps(groups, live)):
                 self._put_off_weights(update, groups, live)
                 return
             self._meter.drain()
         rate = max(map(abs, (1.0, *update.rates)))
-        reads_all = self.on_fault is not None or any(_is_zero(g.get("eps")) for g in groups)
+        reads_all = self.on_fault is not None or any(
+            bad_update.is_zero(g.get("eps")) for g in groups
+        )
         bad = _bad(
             {
                 weight: tensor
                 for weight, tensor in live.items()
                 if math.isfinite(readings[weight].norm)
-                and (reads_all or _may_be_spoiled(weight, readings[weight], rate))
+                and (reads_all or bad_update.may_be_spoiled(weight, readings[weight], rate))
             }
         )
         if self._are_news(update, list(live), list(bad)):
             weight, tensor = next(iter(bad.items()))
             group = next(one for one in groups if any(held is tensor for held in one["params"]))
             worst = worst_of(tensor)
-            cause = _step_cause(group, worst, _eps_cause(optimizer, group, tensor))
+            cause = bad_update.step_cause(
+                group, worst, bad_update.eps_cause(optimizer, group, tensor)
+            )
             self._note_step(self._now(), update, worst, cause, weight, tensor, len(bad))
 
     def _put_off_weights(self, update: Update, groups: list[Any], live: Live) -> None:
@@ -377,7 +366,7 @@ class LoopFaults(Hook):
             worst, tensor = _worst_by(norm), None
         own = next(n for n, group in enumerate(groups) if identities[weight] in group["params"])
         rate = {"lr": update.rates[own]} if isinstance(groups[own].get("lr"), Tensor) else {}
-        cause = _step_cause(groups[own] | rate, worst, None)
+        cause = bad_update.step_cause(groups[own] | rate, worst, None)
         self._note_step(moment, update, worst, cause, weight, tensor, len(bad))
 
     def _are_news(self, update: Update, stepped: list[Tracked], bad: list[Tracked]) -> bool:
@@ -474,80 +463,9 @@ def _bad(given: dict[Any, Tensor | None]) -> dict[Any, Tensor]:
     return {key: tensor for key, (tensor, probe) in probes.items() if probe.may_be_bad}
 
 
-def _may_be_spoiled(weight: Weight, reading: Reading, rate: float) -> bool:
-    """A large weight's `change` is that of a sample, which may miss a few elements."""
-    if not reading.has_grad and reading.change == 0:
-        return False
-    sizes = reading.norm, reading.grad_norm * rate, reading.change
-    return weight.dtype == "float16" or not all(size < _HUGE for size in sizes)
-
-
-def _step_cause(group: dict[str, Any], worst: str, of_eps: Cause | None) -> Cause:
-    """Why a step with finite gradients left a weight of this group with NaN or Inf."""
-    for name, setting in group.items():
-        for part in _numbers_in(() if name == "params" else setting):
-            if math.isnan(part) or (name == "lr" and math.isinf(part)):
-                return Cause("setting", settings={"name": name, "value": str(part)})
-    rate = {"lr": number(next(_numbers_in(group.get("lr")), math.nan))}
-    return of_eps or Cause("unknown" if worst == "NaN" else "overflow", settings=rate)
-
-
-def _eps_cause(
-    optimizer: torch.optim.Optimizer, group: dict[str, Any], weight: Tensor
-) -> Cause | None:
-    state = modules.attributes_of(optimizer).get("state", {}).get(weight)
-    held = state.values() if isinstance(state, dict) else ()
-    moments = [tensors.unwrap(one) for one in held if isinstance(one, Tensor) and one.dim()]
-    eps, dtype = _eps_of(group), weight.dtype
-    if eps < torch.finfo(dtype).tiny and not all(map(torch.all, filter(tensors.can_read, moments))):
-        is_lost = not torch.tensor(eps, dtype=dtype, device="cpu")
-        return Cause("no_eps" if is_lost else "small_eps", settings={"eps": f"{eps:g}"})
-    return None
-
-
-def _has_tiny_eps(groups: list[Any], live: Live) -> bool:
-    """Whether a division by zero may spoil the weights, which only the optimizer's state shows."""
-    dtypes = {tensor.dtype for tensor in live.values()}
-    tiny = max((torch.finfo(one).tiny for one in dtypes if one.is_floating_point), default=0)
-    return any(_eps_of(group) < tiny for group in groups)
-
-
-def _eps_of(group: dict[str, Any]) -> float:
-    return next(_numbers_in(group.get("eps")), math.nan)
-
-
-def _numbers_in(setting: object) -> Iterator[float]:
-    parts: Iterable[object] = setting if isinstance(setting, tuple | list) else (setting,)
-    return (
-        float(part)
-        for part in parts
-        if isinstance(part, int | float) or (isinstance(part, Tensor) and part.numel() == 1)
-    )
-
-
-def _is_zero(setting: object) -> bool:
-    return isinstance(setting, int | float) and setting == 0
-
-
 def _site_near(weight: Weight) -> int:
     """That of its layer, or else of the nearest one around it that has run."""
     layer = weight.layer
     while layer is not None and layer.site == NONE and layer.path:
         layer = layer.parent
     return NONE if layer is None else layer.site
-
-
-def _edit_in(statement: source.Statement) -> str:
-    """The function by which it clips gradients, or `.grad` if it writes to one."""
-    for call in source.calls_in(statement.node):
-        name = source.called_name(call)
-        if name.startswith("clip_grad"):
-            return name
-        if name.endswith("_") and _is_gradient(getattr(call.func, "value", call)):
-            return ".grad"
-    targets = getattr(statement.node, "targets", [getattr(statement.node, "target", ast.Pass())])
-    return ".grad" * any(map(_is_gradient, targets))
-
-
-def _is_gradient(node: ast.AST) -> bool:
-    return "grad" in source.root_of(node).split(".")

@@ -11,6 +11,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tracemodel import torch_private
@@ -153,7 +154,7 @@ def is_tiled(batch: Tensor) -> bool:
         ):
             return False
         rows = batch.detach()
-        parts = rows.split(max(CHUNK // rows[0].numel(), 1))
+        parts = torch.split(rows, max(CHUNK // rows[0].numel(), 1))
         first, last = (
             int(sum((part == rows[end]).flatten(1).all(1).sum() for part in parts))
             for end in (0, -1)

@@ -101,7 +101,7 @@ def _are_equal_within(geometry: ViewGeometry, one: Tensor, other: Tensor) -> boo
     if one is other:
         return True
     pieces = (pieces_of(geometry.cut(each), CHUNK // 2) for each in (one, other))
-    return all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in zip(*pieces, strict=True))
+    return all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(*pieces, strict=True))
 
 
 def added(one: Tensor, other: Tensor) -> Tensor:
