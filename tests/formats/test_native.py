@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import shutil
 import weakref
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -242,3 +243,12 @@ def test_only_a_long_save_shows_progress(tmp_path, monkeypatch, capsys, quiet_se
     loaded = tracemodel.load(traced(layers=3).save(tmp_path))
     assert ("Saving tensors" in capsys.readouterr().err) is shown
     assert loaded.to_dataframe()["kept"].all()
+
+
+def test_the_versions_and_the_device_are_those_of_the_recording(tmp_path, monkeypatch):
+    with tracemodel.trace() as run:
+        nn.ReLU()(torch.ones(2))
+    recorded = {"torch": torch.__version__, "tracemodel": version("tracemodel"), "device": "cpu"}
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    again = tracemodel.load(run.save(tmp_path / "first")).save(tmp_path / "second")
+    assert tracemodel.load(again)._log.environment == recorded

@@ -1,14 +1,19 @@
-"""Where a trace lies in the work of its rank, by which saved ranks are known to be of one step."""
+"""What a trace was recorded with, and where it lies in the work of its rank.
+
+By that position, saved ranks are known to be of one step.
+"""
 
 from __future__ import annotations
 
 import dis
+import functools
 import os
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib import metadata
 from itertools import takewhile
 from types import FrameType
 
@@ -109,3 +114,23 @@ def _loops_at(frame: FrameType) -> Iterator[set[str]]:
         # Error handlers jump back too, so only its counter shows that this is a `while`.
         if start <= frame.f_lasti < end and (start in fors or stores):
             yield {str(op.argval) for op in (*targets, *stores)}
+
+
+def note_environment(log: Log) -> None:
+    """The versions, and the devices of the tensors so far."""
+    devices = sorted({signature.device for signature in log.signatures} - {""})
+    named = [
+        f"{name} ({torch.cuda.get_device_name(name)})"
+        # Fake tensors may claim a device that this process has never opened.
+        if name.startswith("cuda") and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        else name
+        for name in devices
+    ]
+    facts = {"torch": str(torch.__version__), "tracemodel": _version(), "device": ", ".join(named)}
+    log.environment = {name: fact for name, fact in facts.items() if fact}
+
+
+@functools.cache
+def _version() -> str:
+    """Nothing for a copy of the source that was never installed."""
+    return next((found.version for found in metadata.distributions(name="tracemodel")), "")

@@ -31,7 +31,7 @@ from tracemodel.capture.modules import ParameterNames, Variables
 from tracemodel.capture.naming import Member, Naming, running_method
 from tracemodel.capture.nonfinite import WeightSearch
 from tracemodel.capture.options import Coverage, Options, Selection
-from tracemodel.capture.position import note_position
+from tracemodel.capture.position import note_environment, note_position
 from tracemodel.capture.pytree import DEEPEST, MOST_ITEMS, Flattened
 from tracemodel.capture.scene import storage_of
 from tracemodel.capture.stacks import StackRecorder
@@ -254,6 +254,7 @@ class Recorder(Hook):
     def _note_process(self) -> None:
         """The process group may begin or end within the trace, so this is asked at both ends."""
         self._log.span = self._started, time.time()
+        self.session.guarded(note_environment, self._log)
         if self._note_rank() and self._log.world_size > 1:
             self.session.guarded(note_position, self._log)
 

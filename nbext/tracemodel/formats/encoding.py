@@ -327,6 +327,7 @@ def events_of(log: Log) -> dict[str, Any]:
         "method_results": {name: each[:] for name, each in log.method_results.copy().items()},
         **({"checksums": list(log.checksums.items())} if log.checksums else {}),
         "warnings": [_fields(warning, fields["warnings"]) for warning in log.training.warnings],
+        "environment": log.environment,
         "device_hash": log.device_hash,
         "notices": log.notices[:],
         "gaps": runs.encode_gaps(log),
@@ -359,6 +360,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
         checksums=optional(array(checks.pair(integer(), text))),
         warnings=optional(array(record(_warning, **fields["warnings"]))),
         evicted=optional(record(schema.Settled, calls=integer(), has_masks=boolean)),
+        environment=optional(checks.mapping(text)),
         device_hash=optional(integer()),
         notices=array(text),
         gaps=optional(runs.decode_gaps),
@@ -373,6 +375,7 @@ def fill_events(log: Log, details: Any, lengths: Mapping[str, int]) -> None:
     }
     log.checksums = dict(events.get("checksums", ()))
     log.training.warnings = list(events.get("warnings", ()))
+    log.environment = dict(events.get("environment", {}))
     log.device_hash = events.get("device_hash", 1)
     log.settled = events.get("evicted", log.settled)
     if "findings" in events:

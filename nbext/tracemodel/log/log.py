@@ -50,6 +50,8 @@ class Log:
         self.world_size = world_size
         self.span: tuple[float, float] | None = None
         """When recording began and ended, in seconds since the epoch."""
+        self.environment: dict[str, str] = {}
+        """The versions of `torch` and `tracemodel` that recorded it, and the `device`, if known."""
         self.is_running = False
         """Whether a recorder may still add to it."""
         self.position: Position | None = None
