@@ -32,10 +32,12 @@ def test_links_lead_somewhere(page):
         ("tracing", "No problem"),
         ("findings", "f32[4, 8]"),
         ("training", "never cleared"),
+        ("report", "NaN first appears"),
         ("experiments", "batch_first=False"),
     ],
 )
-def test_whole_examples_run(page, printed, capsys):
+def test_whole_examples_run(page, printed, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs" / f"{page}.md").read_text()
     for example in re.findall(r"```python\n(import .*?)```", text, re.DOTALL):
         exec(example, {})

@@ -1,7 +1,7 @@
 import { build } from "esbuild";
 
 await build({
-  entryPoints: ["src/trace.tsx", "src/comparison.tsx"],
+  entryPoints: ["src/trace.tsx", "src/comparison.tsx", "src/report.tsx"],
   outdir: "../nbext/tracemodel/notebook/static",
   bundle: true,
   minify: true,

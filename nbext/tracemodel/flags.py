@@ -94,7 +94,7 @@ def _add_keeping(add: Any) -> None:
         metavar="SIZE",
         help="budget for copies: 500MB, 1.5G (default: 1GiB)",
     )
-    add("--save", type=_path, metavar="PATH", default=None, help="save the trace to this folder")
+    add("--save", type=_path, metavar="PATH", default=None, help="save to this folder, or .html")
 
 
 def _add_showing(add: Any) -> None:

@@ -2,7 +2,7 @@
 
 import { createContext } from "preact";
 import type { ComparisonRequests } from "./comparison/protocol";
-import { type Connection, KernelGone, type OnProgress } from "./connection";
+import { type Answerer, KernelGone, type OnProgress } from "./connection";
 import type { ExperimentRequests } from "./experiments";
 import type { Opening, TraceRequests } from "./protocol";
 
@@ -18,7 +18,7 @@ export class Channel {
   private readonly remembered = new Map<string, unknown>();
 
   constructor(
-    private readonly connection: Connection,
+    private readonly connection: Answerer,
     private readonly screen: Opening,
   ) {
     for (const { request, parameters, result } of screen.answers) {
@@ -29,6 +29,11 @@ export class Channel {
   /** The channel for another screen of the same widget. */
   to(screen: Opening): Channel {
     return new Channel(this.connection, screen);
+  }
+
+  /** In a report, whatever needs a kernel is absent. */
+  get isReport(): boolean {
+    return this.screen.report !== undefined;
   }
 
   get isGone(): boolean {

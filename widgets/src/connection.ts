@@ -27,6 +27,9 @@ const PATIENCE_MS = 700;
 
 export class KernelGone extends Error {}
 
+/** What answers the front end's requests: a kernel's `Connection`, or a `Report`. */
+export type Answerer = Pick<Connection, "state" | "onState" | "send">;
+
 export class Connection {
   state: KernelState = "ready";
   onState: (state: KernelState) => void = () => {};

@@ -36,3 +36,9 @@ function skipRepeat(event: MouseEvent | KeyboardEvent) {
   event.preventDefault();
   event.stopPropagation();
 }
+
+/** A report opens with a picture, and must still open at its verdict. */
+export function scrollTo(element?: Element | null) {
+  if (navigator.userActivation?.hasBeenActive !== false)
+    element?.scrollIntoView({ block: "nearest" });
+}

@@ -34,6 +34,8 @@ export interface TraceRequests {
   tile: [{ slot: Slot } & TileQuery, TileReply];
   stepTokens: [{ page: number }, { rows: { step: number; text: string }[] }];
   safetensors: [{ slot: Slot }, Download];
+  /** Of either widget. */
+  report: [object, Download];
   chunk: [{ ticket: string }, { done: boolean; buffers: DataView[] }];
 }
 
@@ -77,9 +79,19 @@ export interface Opening {
   answers: Answer[];
   /** Goes with every request, and says what it is about. */
   scope: { zoom?: string; rank?: number };
+  report?: ReportContents<unknown>;
+}
+
+/** What a report holds of one screen. `Subject` is what a picture is opened by. */
+export interface ReportContents<Subject> {
+  pictures: Subject[];
+  /** Whether it has every call. */
+  isWhole: boolean;
+  ranks: number[];
 }
 
 export interface Screen extends Opening {
+  report?: ReportContents<TensorRow>;
   /** Whether its steps are those of a generation, and have tokens. */
   generates: boolean;
   hasGradients: boolean;
@@ -158,7 +170,12 @@ export interface Folded extends LineBase {
   extent: string;
 }
 
-export type Line = Single | Folded;
+/** Stands for the calls that a report left out. */
+export interface Gap extends LineBase {
+  kind: "gap";
+}
+
+export type Line = Single | Folded | Gap;
 
 export interface CallLine extends Single {
   nonFinite: boolean;

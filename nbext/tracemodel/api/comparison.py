@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from torch import Tensor
@@ -25,6 +26,7 @@ from tracemodel.comparison.report import Conclusion, compare_sides
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.findings.messages import at_step
+from tracemodel.formats.files import as_path
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Gap, Role
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from tracemodel.comparison.sensitivity import Layer, Progress
+    from tracemodel.report.page import Page
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,21 @@ class Comparison(Displayable):
         __tracebackhide__ = True
         if not self._conclusion.agrees:
             raise AssertionError(str(self))
+
+    def save(self, path: str | os.PathLike[str], format: Literal["html"] = "html") -> Path:
+        """Write a report: one file that a browser opens with no kernel and no network."""
+        if format != "html":
+            raise OptionError(
+                f"A comparison is saved only as 'html', not {format!r}. To compare again later, "
+                "save the two traces."
+            )
+        return self._report().save(as_path(path))
+
+    def _report(self) -> Page:
+        from tracemodel.report.page import page_of_comparison
+
+        with unobserved():
+            return page_of_comparison(self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

@@ -51,7 +51,7 @@ class Ending(ABC):
 
     def _save(self, folder: Path) -> bool:
         try:
-            self.trace.save(folder)
+            self.trace.save(own_path(folder, self.trace._log.rank))
             self.is_saved = True
         except (TracemodelError, OSError) as error:
             self.say_unsaved(str(error))
@@ -108,6 +108,13 @@ class Ending(ABC):
             self.say_unsaved(f"{stays} its tensors could not be set aside: {error}")
             return False
         return True
+
+
+def own_path(path: Path, rank: int) -> Path:
+    """Ranks share a trace's folder, but each would replace the others' report."""
+    from tracemodel.formats.files import names_page
+
+    return path.with_suffix(f".rank{rank}{path.suffix}") if rank and names_page(path) else path
 
 
 def _is_saved_in(trace: Trace, folder: Path) -> bool:

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tracemodel.formats.runs import LazyLogs
     from tracemodel.replay.results import Recomputer
     from tracemodel.replay.snapshot import Recording
+    from tracemodel.report.page import Page
 
 _MOST_ASSERTED = 5
 
@@ -284,10 +285,18 @@ class Trace(Displayable):
     def save(
         self,
         path: str | os.PathLike[str],
-        format: Literal["tracemodel", "transformers", "msprobe"] = "tracemodel",
+        format: Literal["tracemodel", "transformers", "msprobe", "html"] | None = None,
     ) -> Path:
-        """Write the trace and its kept tensors to the folder `path`, which is returned."""
-        return self._save(path, format)
+        """Write the trace and its kept tensors to the folder `path`, which is returned.
+
+        With `format="html"`, the default for a path that ends in `.html`, write a report instead:
+        one file that a browser opens with no kernel and no network.
+        """
+        from tracemodel.formats.files import as_path, names_page
+
+        if format == "html" or (format is None and names_page(path)):
+            return self._report().save(as_path(path))
+        return self._save(path, "tracemodel" if format is None else format)
 
     def profile(self, step: int | None = None) -> pd.DataFrame:
         """The time, FLOPs, parameters and bytes of each module in one step, by default the last.
@@ -327,6 +336,17 @@ class Trace(Displayable):
             if format == "tracemodel":
                 options["digests"] = [digest.encoded(log) for log in logs]
             return formats.save(logs, path, format, **options)
+
+    def _report(self) -> Page:
+        from tracemodel.report.page import page_of_trace
+
+        with unobserved():
+            # As if it were loaded: it stands still, and nothing in it can run the model.
+            is_growing = self._recording is not None and self._log.is_running
+            still = Trace(self._log.copy() if is_growing else self._run, rank=self._rank)
+            # Tokens spell out the user's text, so a tokenizer that was only found is not used.
+            still._tokenizers = {"": self._tokenizers.get("")}
+            return page_of_trace(still)
 
     @cached_property
     def _log(self) -> Log:

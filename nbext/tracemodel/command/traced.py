@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from tracemodel import formats
-from tracemodel.api.ending import Ending
+from tracemodel.api.ending import Ending, own_path
 from tracemodel.api.trace import Trace, load
 from tracemodel.api.tracing import trace
 from tracemodel.capture import modules
@@ -25,6 +25,8 @@ from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
 from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
+from tracemodel.formats.files import names_page
+from tracemodel.report import page
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
@@ -42,7 +44,9 @@ class TracedScript:
             options["filter"] = _late_filter(options["filter"], variables)
         self._tokenizer, self._variables = options.pop("tokenizer", None), variables
         rank, world_size = place_of_process()
-        if flags.save is not None:
+        if flags.save is not None and names_page(flags.save):
+            page.check_destination(own_path(flags.save, rank))
+        elif flags.save is not None:
             formats.check_destination(flags.save, rank)
         against = flags.against
         reference = None if against is None else load(Path(folder, os.path.expanduser(against)))
@@ -130,7 +134,9 @@ class _ScriptEnding(Ending):
                 "Processes that the script starts are not traced. To trace ranks, start them with "
                 "torchrun -m tracemodel run."
             )
-        if self.is_saved:
+        if self.is_saved and names_page(self.flags.save):
+            self._say(f"Saved. Open {self.flags.save} in a browser.")
+        elif self.is_saved:
             whose = (
                 " The verdict of all ranks:" if self._log.world_size > 1 else " To see it again:"
             )

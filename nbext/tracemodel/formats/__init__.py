@@ -63,7 +63,9 @@ def save(logs: Sequence[Log], path: str | os.PathLike[str], name: str, **options
     """Write the ranks of one run in the format of this `name`. Returns the folder."""
     formats = {format.name: format for format in all_formats()}
     if not isinstance(name, str) or name not in formats:
-        raise OptionError(f"format must be one of {', '.join(map(repr, formats))}: {name!r}.")
+        raise OptionError(
+            f"format must be one of {', '.join(map(repr, [*formats, 'html']))}: {name!r}."
+        )
     folder = files.as_path(path)
     with files.reporting_failure(folder):
         # Whoever saves among other files has asked before the run, and has added files since.

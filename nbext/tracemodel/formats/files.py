@@ -95,6 +95,10 @@ def as_path(path: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def names_page(path: object) -> bool:
+    return as_path(path).suffix.lower() in (".html", ".htm")
+
+
 def real(path: Path) -> Path:
     # `Path.resolve` raises RuntimeError on a loop of links.
     return Path(os.path.realpath(path))

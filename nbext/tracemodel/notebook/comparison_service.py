@@ -138,27 +138,35 @@ class ComparisonService(TreeService):
         return {"step": int(self.steps[layers[0].call]), "rows": rows}
 
     def difference(self, row: int) -> Json:
-        """Bind a row's two tensors to variables. `worst` is `None` if they cannot be subtracted."""
+        """Bind a row's two tensors to variables."""
+        tensors, _, reply = self.open(row)
+        name = protocol.tensor_name(self.log, int(self._outcome.rows["reference"][row]))
+        for side, tensor in tensors.items():
+            reply[side]["variable"] = protocol.bind(f"{name} {side}", tensor)
+        return reply
+
+    def open(self, row: int) -> tuple[dict[str, Tensor], dict[str, Tensor], Json]:
+        """Returns (a row's two tensors; those that are drawn; their overviews).
+
+        The overviews' `worst` is `None` if the two cannot be subtracted.
+        """
         self._held = None
         tensors = self._tensors(row)
         shown = _with_difference(tensors)
         slot = int(self._outcome.rows["reference"][row])
-        name, is_rearranged = (
-            protocol.tensor_name(self.log, slot),
-            tensors["reference"].shape != tensors["candidate"].shape,
-        )
+        is_rearranged = tensors["reference"].shape != tensors["candidate"].shape
         hints = Hints() if is_rearranged else hints_of(self.log, slot)
-        reply: Json = {
-            side: pictures.overview(shown[side], hints)
-            | {"variable": protocol.bind(f"{name} {side}", kept)}
-            for side, kept in tensors.items()
-        }
+        reply = {side: pictures.overview(shown[side], hints) for side in tensors}
         self._held = row, shown
-        return {
-            **reply,
-            "worst": _worst(shown["difference"]) if "difference" in shown else None,
-            "rearranged": is_rearranged,
-        }
+        return (
+            tensors,
+            shown,
+            {
+                **reply,
+                "worst": _worst(shown["difference"]) if "difference" in shown else None,
+                "rearranged": is_rearranged,
+            },
+        )
 
     def difference_tile(self, row: int, side: str, **given: Any) -> Binary:
         """The difference comes with the same elements of the reference and of the candidate."""

@@ -32,7 +32,7 @@ class Captions:
     """Draws the recorded tensors of one log, with what it knows about them."""
 
     def __init__(self, outline: Outline, tokenizers: Mapping[str, object]) -> None:
-        """`tokenizers` are those that the trace has noted."""
+        """`tokenizers` are those that the trace has noted. With `None` under `""`, none is used."""
         self._log = outline.log
         self._has_overflow = any(cause.kind == "nonfinite" for cause in outline.causes)
         self.tokens = Tokens(outline.log, _vocabularies(tokenizers))
@@ -71,7 +71,7 @@ class Captions:
 
 def _vocabularies(noted: Mapping[str, object]) -> list[Vocabulary]:
     if "" in noted:
-        return [Vocabulary(noted[""])]
+        return [] if noted[""] is None else [Vocabulary(noted[""])]
     shell, found = running_shell(), []
     for name, tokenizer in {**tokenizers_in(shell.user_ns if shell else {}), **noted}.items():
         # The user did not ask for this one, so one that is half built must not spoil the widget.

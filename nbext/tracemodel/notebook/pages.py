@@ -111,7 +111,7 @@ class TreeService:
         """The place that gives `call` a line, with the least change to `view`."""
         shown = self._at_step(View(**view), int(self.steps[call]))
         if self._line_of(shown, call) is None:
-            way = self._way_to(call)
+            way = self.way_to(call)
             folded = [call for call in way if self._is_folded(shown, call)]
             opened, unfolded = sorted({*shown.open, *way[:-1]}), sorted({*shown.unfolded, *folded})
             shown = replace(shown, filter="", open=opened, unfolded=unfolded)
@@ -119,7 +119,7 @@ class TreeService:
 
     def step(self, view: Json, selected: int | None, step: int) -> Json:
         """The same place in `step`, or in the next recorded step in that direction."""
-        shown, steps = View(**view), self._recorded_steps
+        shown, steps = View(**view), self.recorded_steps
         if 0 <= step <= self._last_update() and not _holds(steps, step):
             # The rows that are open, and the selection, wait for the next step that has calls.
             return self._place(replace(shown, step=step), selected)
@@ -128,7 +128,7 @@ class TreeService:
         if selected is not None:
             selected = self._counterpart(selected, step)
         if selected is None:
-            selected = self._first_module(self._children(NONE, step))
+            selected = self._first_module(self.children(NONE, step))
         return self._place(self._at_step(shown, step), selected)
 
     def opening(self, prune: bool) -> Json:
@@ -149,11 +149,11 @@ class TreeService:
         parents = self.index.calls["parent"]
         self._tops = np.flatnonzero((parents == NONE) | (steps[parents] != steps))
         """The calls with which the tree of a step begins."""
-        self._recorded_steps = np.unique(steps[self._tops])
+        self.recorded_steps = np.unique(steps[self._tops])
 
     def _screen_at(self, place: Json) -> Json:
         """The heading, the place, and as many of the first answers as a trait has room for."""
-        view, selected, steps = place["view"], place["selected"], self._recorded_steps.tolist()
+        view, selected, steps = place["view"], place["selected"], self.recorded_steps.tolist()
         steps += [] if self._last_update() == NONE else [0, self._last_update()]
         step_range = {"first": min(steps), "last": max(steps)} if steps else None
         screen = {**self._heading(), "steps": step_range, "place": place}
@@ -170,7 +170,7 @@ class TreeService:
         return {**screen, "answers": answers}
 
     def _place(self, view: View, selected: int | None) -> Json:
-        steps, line, nearest = self._recorded_steps, None, None
+        steps, line, nearest = self.recorded_steps, None, None
         if not _holds(steps, view.step):
             after = int(steps.searchsorted(view.step))
             nearest = steps[max(after - 1, 0) : after + 1].tolist()
@@ -178,6 +178,10 @@ class TreeService:
             line = self._line_of(view, selected)
         shown = {**asdict(view), "open": list(view.open), "unfolded": list(view.unfolded)}
         return {"view": shown, "selected": selected, "line": line, "nearest": nearest}
+
+    def row_json(self, row: Row | Fold) -> Json:
+        """Its line, closed and at the top of the tree."""
+        return self._line_json(_Line(row, 0, NONE, expanded=False), View(0, prune=True))
 
     def _line_json(self, line: _Line, view: View) -> Json:
         row = line.row
@@ -213,7 +217,7 @@ class TreeService:
         }
 
     def _line_of(self, view: View, call: int) -> int | None:
-        return self._top(view).line_of([call] if view.is_flat else self._way_to(call))
+        return self._top(view).line_of([call] if view.is_flat else self.way_to(call))
 
     def _at_step(self, view: View, step: int) -> View:
         """The same rows open, in another step."""
@@ -224,15 +228,15 @@ class TreeService:
             for calls in (view.open, view.unfolded)
         )
         if view.open and not opened:
-            opened = self.outline.opened(self._first_module(self._children(NONE, step)))
+            opened = self.outline.opened(self._first_module(self.children(NONE, step)))
         return replace(view, step=step, open=opened, unfolded=unfolded)
 
     def _counterpart(self, call: int, step: int) -> int | None:
         """The call that has the same position in `step` as `call` has in its own step."""
         other = NONE
-        for ancestor in self._way_to(call):
+        for ancestor in self.way_to(call):
             ours = self._alike(self._siblings(ancestor), ancestor)
-            theirs = self._alike(self._children(other, step), ancestor)
+            theirs = self._alike(self.children(other, step), ancestor)
             position = int(ours.searchsorted(ancestor))
             if position >= len(theirs):
                 return None
@@ -248,7 +252,7 @@ class TreeService:
     def _top(self, view: View) -> _Branch:
         outline = self._outlines[view.prune]
         if not view.is_flat:
-            return _Branch.of(outline, outline.rows(self._children(NONE, view.step)), 0, view)
+            return _Branch.of(outline, outline.rows(self.children(NONE, view.step)), 0, view)
         matching = np.flatnonzero(search(self.index, view.filter) & (self.steps == view.step))
         return _Branch(outline.listed(matching), 0, size=len(matching))
 
@@ -256,7 +260,7 @@ class TreeService:
         rows = self._outlines[view.prune].rows(self._siblings(call))
         return isinstance(rows[rows.position_of(call)], Fold)
 
-    def _children(self, parent: int, step: int) -> Column:
+    def children(self, parent: int, step: int) -> Column:
         """The children of `NONE` are the roots of `step`."""
         if parent != NONE:
             return self.index.children[parent]
@@ -265,14 +269,14 @@ class TreeService:
 
     def _siblings(self, call: int) -> Column:
         parent = NONE if _holds(self._tops, call) else self.log.calls[call].parent
-        return self._children(parent, int(self.steps[call]))
+        return self.children(parent, int(self.steps[call]))
 
     def _first_module(self, calls: Column) -> int:
         """The first of `calls`, passing over operators and validation if there is anything else."""
         modules = self.index.of_modules(calls)
         return int(modules[self.outline.modes[modules].argmin()] if len(modules) else calls[0])
 
-    def _way_to(self, call: int) -> list[int]:
+    def way_to(self, call: int) -> list[int]:
         way = [*reversed(self.log.ancestors_of(call)), call]
         return [outer for outer in way if self.steps[outer] == self.steps[call]]
 
@@ -357,7 +361,7 @@ class TensorTable:
         self._log, self._index, self._call = log, log.index, call
         owners = self._index.slots["call"]
         if call is not None:
-            self._slots = np.flatnonzero(owners == call)
+            self._slots = self._index.slots_by_call[call]
         elif text.strip():
             self._slots = np.flatnonzero(_search_slots(self._index, text))
         else:

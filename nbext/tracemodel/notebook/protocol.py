@@ -18,14 +18,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
-from IPython.core.getipython import get_ipython
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tracemodel.capture.modules import running_shell
 from tracemodel.log.errors import TracemodelError
 from tracemodel.log.forms import shorten
 from tracemodel.log.log import Log
@@ -121,6 +122,11 @@ def describe_error(error: BaseException) -> str:
     return str(error) if isinstance(error, TracemodelError) else f"{type(error).__name__}: {error}"
 
 
+def read_bundle(name: str) -> str:
+    """A built file of the front end."""
+    return (files("tracemodel") / "notebook" / "static" / name).read_text(encoding="utf-8")
+
+
 # Values as JSON
 
 
@@ -145,12 +151,13 @@ def json_count(count: int) -> int | str | None:
     return {NONE: None, SOME: "some"}.get(count, count)
 
 
-def frame_json(frame: Frame) -> Json:
+def frame_json(log: Log, frame: Frame) -> Json:
+    """Without its secrets, since a report is passed on, and a notebook may save its widgets."""
     return {
         "place": place(frame),
         "file": frame.file,
         "function": frame.function,
-        "code": shorten(frame.code, _LONGEST_CODE),
+        "code": shorten(log.quotable(frame).code, _LONGEST_CODE),
     }
 
 
@@ -161,7 +168,7 @@ def call_json(log: Log, call: int) -> Json:
         "name": call_name(log, call),
         "type": log.site_of(call).type,
         "step": log.iteration_of(call),
-        "source": frame_json(frames[0]) if frames else None,
+        "source": frame_json(log, frames[0]) if frames else None,
     }
 
 
@@ -185,7 +192,7 @@ def optimizer_name(log: Log, optimizer: int) -> str:
 
 def namespace() -> dict[str, Any]:
     """marimo has no shell, and keeps its variables in `__main__`."""
-    shell = get_ipython()
+    shell = running_shell()
     variables: dict[str, Any] = vars(sys.modules["__main__"]) if shell is None else shell.user_ns
     return variables
 
@@ -195,7 +202,7 @@ def bind(wanted: str, value: object) -> str | None:
 
     `None` without IPython: marimo knows only the variables that its cells assign.
     """
-    if get_ipython() is None:
+    if running_shell() is None:
         return None
     variables = namespace()
     names = numbered(identifier(wanted), "_")

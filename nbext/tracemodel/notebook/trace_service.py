@@ -132,7 +132,8 @@ class TraceService(TreeService):
         }
 
     def stack(self, call: int) -> Json:
-        return {"frames": [protocol.frame_json(frame) for frame in self._trace.calls[call].stack]}
+        frames = self._trace.calls[call].stack
+        return {"frames": [protocol.frame_json(self.log, frame) for frame in frames]}
 
     def program(self, call: int) -> Json:
         require_idle()
@@ -158,8 +159,7 @@ class TraceService(TreeService):
 
     def history(self, call: int, tensor: Json | None) -> Json:
         """Of the call's tensor with this `role` and `name`, or else of its first output."""
-        slots = np.flatnonzero(self.index.slots["call"] == call).tolist()
-        rows = [tensor_row(self.log, slot) for slot in slots]
+        rows = [tensor_row(self.log, slot) for slot in self.log.slots_of(call)]
         named = [row for row in rows if {"role": row["role"], "name": row["name"]} == tensor]
         outputs = [row for row in rows if row["role"] == "output"]
         if (row := next(iter([*named, *outputs, *rows]), None)) is None:
@@ -182,10 +182,14 @@ class TraceService(TreeService):
         name, frame = self._frame(listing)
         return Download(f"{name}.csv", protocol.csv_pieces(frame))
 
+    def open(self, slot: Slot) -> tuple[Tensor, Json]:
+        """Returns (the tensor, for the caller to keep; its overview). It is now on display."""
+        tensor = self._viewer.open(slot)
+        return tensor, self._viewer.read(slot, partial(self._captions.overview, slot))
+
     def materialize(self, slot: int | Sequence[Any]) -> Json:
         """Bind the tensor to a variable. The reply has its picture, and code that gets it."""
-        tensor = self._viewer.open(slot := as_slot(slot))
-        overview = self._viewer.read(slot, partial(self._captions.overview, slot))
+        tensor, overview = self.open(slot := as_slot(slot))
         variable = protocol.bind(protocol.tensor_name(self.log, slot), tensor)
         return {**overview, "slot": slot, "variable": variable, "code": self._code(slot)}
 
@@ -324,7 +328,7 @@ class TraceService(TreeService):
             gradient_steps = (step, None) if len(self.index.gradients) else ()
             requests.append(("magnitudes", {"step": step}))
             requests += (("gradients", {"step": step}) for step in gradient_steps)
-        if len(self._recorded_steps) > 1 or self._last_update() > 0:
+        if len(self.recorded_steps) > 1 or self._last_update() > 0:
             requests.append(("history", {"call": call, "tensor": None}))
         return requests
 
@@ -444,7 +448,7 @@ def _save(trace: Trace, folder: str, replace: bool) -> Json:
     path = files.as_path(folder).absolute()
     if not replace and path.is_dir() and native.recognizes(path):
         return {"path": str(path), "saved": False}
-    return {"path": str(trace.save(path)), "saved": True}
+    return {"path": str(trace.save(path, "tracemodel")), "saved": True}
 
 
 # The code that gets a tensor, in three parts: `run`, `['mlp']`, `.outputs['output'].materialize()`

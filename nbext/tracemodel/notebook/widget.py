@@ -18,7 +18,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import anywidget
@@ -38,6 +37,7 @@ from tracemodel.notebook.protocol import (
     RequestError,
     cell_may_be_running,
     describe_error,
+    read_bundle,
     report_progress,
     require_idle,
 )
@@ -87,11 +87,6 @@ def _close_abandoned() -> None:
 
 def _has_closed_comm(widget: Widget) -> bool:
     return getattr(widget.comm, "_closed", False)
-
-
-def _read_bundle(name: str) -> str:
-    """A built file as text. Given a path, anywidget would watch it and keep every widget alive."""
-    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
 class Widget(anywidget.AnyWidget):
@@ -153,7 +148,7 @@ class Widget(anywidget.AnyWidget):
             return self._service.first_screen(self._prune)
 
     def _handlers(self, subject: Any, scope: Json) -> dict[str, Handler]:
-        return self._service_for(subject, scope).handlers()
+        return {**self._service_for(subject, scope).handlers(), "report": partial(_report, subject)}
 
     def _receive(self, _widget: object, message: Any, _buffers: object) -> None:
         if not isinstance(message, dict) or "request" not in message:
@@ -229,8 +224,9 @@ class TraceWidget(Widget):
     on `rank`. Both can be observed and set.
     """
 
-    _esm = _read_bundle("trace.js")
-    _css = _read_bundle("trace.css")
+    # As text: given a path, anywidget would watch it and keep every widget alive.
+    _esm = read_bundle("trace.js")
+    _css = read_bundle("trace.css")
     _noun = "trace"
 
     rank = traitlets.Int().tag(sync=True)
@@ -268,7 +264,8 @@ class TraceWidget(Widget):
     def _handlers(self, trace: Trace, scope: Json) -> dict[str, Handler]:
         """A zoomed call has a service of its own. Three requests lead from one to another."""
         if "zoom" in scope:
-            return self._zooms[scope["zoom"]].handlers()
+            zoomed = self._zooms[scope["zoom"]]
+            return {**zoomed.handlers(), "report": partial(_report, zoomed._whole)}
         return {
             **super()._handlers(trace, scope),
             "zoom": partial(self._zoom, trace),
@@ -296,8 +293,8 @@ class ComparisonWidget(Widget):
     `selected` is the id of the selected call of the reference. It can be observed and set.
     """
 
-    _esm = _read_bundle("comparison.js")
-    _css = _read_bundle("comparison.css")
+    _esm = read_bundle("comparison.js")
+    _css = read_bundle("comparison.css")
     _noun = "comparison"
 
     def _service_for(self, comparison: Comparison, scope: Json) -> TreeService:
@@ -334,6 +331,11 @@ class _Tickets(Generic[ItemT]):
 
     def clear(self) -> None:
         self._items.clear()
+
+
+def _report(subject: Trace | Comparison) -> Download:
+    name = "trace.html" if isinstance(subject, Trace) else "comparison.html"
+    return Download(name, iter([subject._report().html]))
 
 
 def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:

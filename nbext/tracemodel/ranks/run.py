@@ -6,7 +6,7 @@ The code for several ranks is imported when it is first used, so a single proces
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -81,9 +81,9 @@ class Run:
             raise TraceFormatError(f"Rank {rank} is left out: {self._problem(rank)}")
         return self.opened[rank]
 
-    def logs(self) -> Iterator[Log]:
+    def logs(self, ranks: Iterable[int] | None = None) -> Iterator[Log]:
         """Opens one rank after the other, and skips those that are damaged."""
-        for rank in self.ranks:
+        for rank in self.ranks if ranks is None else ranks:
             try:
                 log = self.log(rank)
             except TraceFormatError:

@@ -139,6 +139,12 @@ class Rows:
         calls: Column = self.calls[self._spans.bounds[:-1][~self._spans.folded]]
         return calls
 
+    @property
+    def singles(self) -> Column:
+        """The calls that have a row of their own."""
+        calls: Column = self.calls[self._spans.bounds[:-1][np.diff(self._spans.bounds) == 1]]
+        return calls
+
     def position_of(self, call: int) -> int:
         """The row that is or holds `call`, which must be one of `calls`."""
         sibling = np.searchsorted(self.calls, call)

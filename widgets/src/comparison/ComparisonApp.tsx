@@ -1,6 +1,8 @@
 import { useContext } from "preact/hooks";
 import { ChannelContext } from "../channel";
+import { Actions } from "../components/Actions";
 import { LayerTree } from "../components/LayerTree";
+import { Pictures } from "../components/Pictures";
 import { Problem } from "../components/Problem";
 import { Tabs } from "../components/Tabs";
 import { TreeControls } from "../components/TreeControls";
@@ -11,11 +13,12 @@ import { useNavigation } from "../hooks/useNavigation";
 import { useSharedSelection } from "../hooks/useSharedSelection";
 import { LAYERS, useTabs } from "../hooks/useTabs";
 import type { AppProps } from "../mount";
-import { type Chosen, DifferencePanel } from "./DifferencePanel";
+import { reporting } from "../trace/download";
+import { DifferencePanel, titleOf } from "./DifferencePanel";
 import { ErrorChart } from "./ErrorChart";
 import { PairPanel } from "./PairPanel";
 import { PairRow } from "./PairRow";
-import type { ComparisonScreen, PairLine } from "./protocol";
+import type { Chosen, ComparisonScreen, PairLine } from "./protocol";
 import { SensitivityPanel, useSensitivity } from "./SensitivityPanel";
 import { UnpairedTable } from "./UnpairedTable";
 
@@ -45,6 +48,7 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
           onTab={onTab}
         />
         {tab === LAYERS && <TreeControls screen={screen} navigation={navigation} />}
+        {!screen.report && <Actions actions={[reporting(channel)]} />}
       </div>
       <Problem text={problem} />
       {tab === LAYERS && (
@@ -57,7 +61,12 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
           {selected === null ? (
             <p class="tm-call tm-empty">Select a call to see how its tensors compare.</p>
           ) : (
-            <PairPanel call={selected} shown={attempt?.subject.tensors.row} onShow={start} />
+            <PairPanel
+              call={selected}
+              shown={attempt?.subject.tensors.row}
+              pictures={screen.report?.pictures}
+              onShow={start}
+            />
           )}
         </div>
       )}
@@ -71,6 +80,12 @@ export function ComparisonApp({ screen, selection }: AppProps<ComparisonScreen>)
           <UnpairedTable unit={screen.unit} onGoTo={goTo} />
         </div>
       )}
+      <Pictures
+        subjects={screen.report?.pictures}
+        nameOf={titleOf}
+        isOpen={({ tensors }) => tensors.row === attempt?.subject.tensors.row}
+        onOpen={start}
+      />
       {attempt && <DifferencePanel attempt={attempt} unit={screen.unit} onClose={dismiss} />}
     </>
   );

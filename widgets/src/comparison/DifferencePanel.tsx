@@ -6,19 +6,18 @@ import type { Load } from "../heatmap/useTiles";
 import type { Attempt } from "../hooks/useAttempt";
 import { DifferenceMaps } from "./DifferenceMaps";
 import { isKept } from "./metricsColumns";
-import { type Difference, type MetricsRow, SIDES, type Side, type SideCall } from "./protocol";
+import { type Chosen, type Difference, SIDES, type Side } from "./protocol";
 
 type Loader = (side: Side | "difference") => Load;
-
-export interface Chosen {
-  call: SideCall;
-  tensors: MetricsRow;
-}
 
 interface Props {
   attempt: Attempt<Chosen, Difference>;
   unit: string;
   onClose: () => void;
+}
+
+export function titleOf({ call, tensors: { role, reference, candidate } }: Chosen): string {
+  return `${call.name} · ${role === "grad" ? "gradient of " : ""}${(reference ?? candidate)?.name}`;
 }
 
 export function DifferencePanel({ attempt: { subject, result, problem }, unit, onClose }: Props) {
@@ -30,7 +29,7 @@ export function DifferencePanel({ attempt: { subject, result, problem }, unit, o
   return (
     <Drawer
       label="Heatmaps"
-      title={`${call.name} · ${tensors.role === "grad" ? "gradient of " : ""}${named?.name}`}
+      title={titleOf(subject)}
       subtitle={`${unit} ${call.step} · ${named?.type}`}
       waiting={
         !result && (isKept(tensors) ? "Reading the values…" : "Recomputing what was not kept…")
@@ -38,7 +37,7 @@ export function DifferencePanel({ attempt: { subject, result, problem }, unit, o
       problem={problem}
       onClose={onClose}
     >
-      {result && <Contents key={result.reference.variable} difference={result} loader={loader} />}
+      {result && <Contents key={subject} difference={result} loader={loader} />}
     </Drawer>
   );
 }

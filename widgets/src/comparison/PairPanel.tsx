@@ -4,15 +4,16 @@ import { classes } from "../format";
 import { useAnswer } from "../hooks/useAnswer";
 import { type Rows, usePages } from "../hooks/usePages";
 import { useScroller } from "../hooks/useScroller";
-import type { Chosen } from "./DifferencePanel";
 import { isKept, METRICS_COLUMNS } from "./metricsColumns";
-import { type MetricsRow, SIDES, type SideCall } from "./protocol";
+import { type Chosen, type MetricsRow, SIDES, type SideCall } from "./protocol";
 import { StatusBadge } from "./StatusBadge";
 
 interface Props {
   call: number;
   /** The row whose heatmaps are on display. */
   shown?: number;
+  /** In a report, the only rows that have heatmaps. */
+  pictures?: Chosen[];
   onShow: (chosen: Chosen) => void;
 }
 
@@ -31,22 +32,25 @@ function reasons(rows: Rows<MetricsRow>): string {
 }
 
 /** The selected pair of calls, and how each pair of their tensors compares. */
-export function PairPanel({ call, shown, onShow }: Props) {
+export function PairPanel({ call, shown, pictures, onShow }: Props) {
   const { value: pair, stale, problem } = useAnswer("pair", { call });
   const scroller = useScroller({ header: true });
   const rows = usePages("metrics", { call }, scroller);
-  const heatmaps = (tensors: MetricsRow) => (
-    <button
-      type="button"
-      class={classes(!isKept(tensors) && "tm-unkept")}
-      title={
-        isKept(tensors) ? "Show both and their difference" : "No copy was kept: try to recompute it"
-      }
-      onClick={() => pair && !stale && !rows.stale && onShow({ call: pair.reference, tensors })}
-    >
-      Heatmaps
-    </button>
-  );
+  const heatmaps = (tensors: MetricsRow) =>
+    (!pictures || pictures.some((one) => one.tensors.row === tensors.row)) && (
+      <button
+        type="button"
+        class={classes(!isKept(tensors) && "tm-unkept")}
+        title={
+          isKept(tensors)
+            ? "Show both and their difference"
+            : "No copy was kept: try to recompute it"
+        }
+        onClick={() => pair && !stale && !rows.stale && onShow({ call: pair.reference, tensors })}
+      >
+        Heatmaps
+      </button>
+    );
   return (
     <section class="tm-call" aria-label="Selected pair">
       <Problem text={problem} />

@@ -1,7 +1,7 @@
 import { useContext, useEffect, useState } from "preact/hooks";
 import { words } from "../cells";
 import { ChannelContext } from "../channel";
-import { Link } from "../components/Link";
+import { PathLink } from "../components/Link";
 import { Problem } from "../components/Problem";
 import { Activity } from "../components/Shell";
 import { type Column, Table } from "../components/Table";
@@ -91,8 +91,9 @@ function Ranking({ layers, when, onGoTo }: RankingProps) {
     {
       name: "path",
       heading: "layer",
+      sticky: true,
       title: (layer) => layer.name,
-      content: ({ name, call }) => <Link onClick={() => onGoTo(call)}>{name}</Link>,
+      content: ({ name, call }) => <PathLink path={name} onClick={() => onGoTo(call)} />,
     },
     words("type"),
     bars(layers, "output_effect", "output effect"),

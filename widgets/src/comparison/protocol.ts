@@ -8,6 +8,7 @@ import type {
   Overview,
   Page,
   Point,
+  ReportContents,
   Single,
   TileQuery,
   TileReply,
@@ -27,7 +28,14 @@ export interface ComparisonRequests {
 export const SIDES = ["reference", "candidate"] as const;
 export type Side = (typeof SIDES)[number];
 
+/** A pair of tensors to draw. */
+export interface Chosen {
+  call: SideCall;
+  tensors: MetricsRow;
+}
+
 export interface ComparisonScreen extends Opening {
+  report?: ReportContents<Chosen>;
   unpaired: number;
   hasSensitivity: boolean;
 }

@@ -31,7 +31,7 @@ const LETTER_WIDTH = 5.6;
 /** Bars on a log scale. A click, or the arrow keys and Enter, pick one. */
 export function Chart({ title, measure, withSpread, isCurrent, onPick, ...props }: Props) {
   const { height: floor = 48, unit = "step", nameOf = (point: Point) => point.name } = props;
-  const points = props.points.value?.points ?? [];
+  const points = (!props.points.problem && props.points.value?.points) || [];
   const [ref, width] = useWidth<HTMLDivElement>();
   const [hovered, setHovered] = useState<number | null>(null);
   const pitch = Math.max(width - AXIS, 0) / Math.max(points.length, 1);

@@ -1,5 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { scrollTo } from "../keys";
 import { Problem } from "./Problem";
 import { Activity } from "./Shell";
 
@@ -18,7 +19,7 @@ interface Props {
 export function Drawer({ label, title, subtitle, waiting, problem, onClose, children }: Props) {
   const panel = useRef<HTMLElement>(null);
   useLayoutEffect(() => {
-    panel.current?.scrollIntoView({ block: "nearest" });
+    scrollTo(panel.current);
   }, [waiting, problem]);
   return (
     <section class="tm-tensor" aria-label={label} ref={panel}>

@@ -19,6 +19,7 @@ export function LayerTree<Drawn extends Line>({ navigation, unit = "step", draw 
   const rows = usePages("tree", { view }, scroller);
 
   function onVisit(line: Line, clicked: boolean) {
+    if (line.kind === "gap") return;
     const again = line.kind === "fold" || line.call === selected;
     if (line.kind !== "fold") navigation.select(line.call);
     // A first click on an open row only selects it, so that looking never closes anything.
@@ -43,7 +44,13 @@ export function LayerTree<Drawn extends Line>({ navigation, unit = "step", draw 
         isSelected={(line) => line.kind !== "fold" && line.call === selected}
         onVisit={onVisit}
         onOpen={navigation.setOpen}
-        draw={(line) => draw(line as Drawn)}
+        draw={(line) =>
+          line.kind === "gap" ? (
+            <span class="tm-label tm-fold">{line.label}</span>
+          ) : (
+            draw(line as Drawn)
+          )
+        }
       />
     </div>
   );

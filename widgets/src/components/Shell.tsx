@@ -1,6 +1,6 @@
 import { type ComponentChildren, createContext } from "preact";
 import { useContext, useLayoutEffect, useState } from "preact/hooks";
-import type { Connection, KernelState } from "../connection";
+import type { Answerer, KernelState } from "../connection";
 import { useKeptFocus } from "../hooks/useKeptFocus";
 
 const WORDS = {
@@ -26,7 +26,7 @@ export function Activity({ text }: { text: string }) {
 }
 
 interface Props {
-  connection: Connection;
+  connection: Answerer;
   /** Names the static copy, which shows only while the kernel is gone. */
   token: string;
   children: ComponentChildren;

@@ -4,6 +4,7 @@ import { Problem } from "../components/Problem";
 import { Activity } from "../components/Shell";
 import { classes } from "../format";
 import type { Fetched } from "../hooks/useAnswer";
+import { scrollTo } from "../keys";
 import type { Colours } from "./colours";
 import { along, isSlanted, type Size, ticksOf } from "./geometry";
 import { paint } from "./paint";
@@ -78,7 +79,7 @@ export function Awaited(props: { fetched: Fetched<Tile[]>; children: ComponentCh
   const frame = useRef<HTMLDivElement>(null);
   // The panel was brought into sight before it had its maps, and so its height.
   useLayoutEffect(() => {
-    if (value) frame.current?.closest("section")?.scrollIntoView({ block: "nearest" });
+    if (value) scrollTo(frame.current?.closest("section"));
   }, [!value]);
   return (
     <div class="tm-awaited" ref={frame}>

@@ -73,6 +73,11 @@ export class Tile {
     return values.reduce((best, value) => (this.rank(value) > this.rank(best) ? value : best));
   }
 
+  /** What a grid is sorted by. */
+  magnitude(): number {
+    return this.rank(this.peak());
+  }
+
   isMasked(value: number, plane: number): boolean {
     const { floor } = this.query;
     return floor !== null && value <= Number(floor) && !this.isDifference(plane);

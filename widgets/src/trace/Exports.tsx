@@ -3,7 +3,7 @@ import { ChannelContext } from "../channel";
 import { Actions } from "../components/Actions";
 import { counted } from "../format";
 import type { CostListing, Listing } from "../protocol";
-import { download } from "./download";
+import { download, reporting } from "./download";
 
 interface Props {
   /** The rows of "All tensors" or of "Cost", which are exported. `null` exports the parameters. */
@@ -13,6 +13,7 @@ interface Props {
 
 export function Exports({ listing, onSave }: Props) {
   const channel = useContext(ChannelContext);
+  if (channel.isReport) return null;
   const tensors = listing?.text.trim() ? "the tensors that match the filter" : "all tensors";
   const rows = listing && "round" in listing ? "each module's cost" : tensors;
   const which = listing ? rows : "all parameters over the whole run";
@@ -36,6 +37,7 @@ export function Exports({ listing, onSave }: Props) {
           title: `Download the table of ${which}`,
           run: async (report) => download(channel, await channel.ask("csv", { listing }), report),
         },
+        reporting(channel),
         { label: "Save", title: "Save the trace to a folder", run: async () => void onSave() },
       ]}
     />

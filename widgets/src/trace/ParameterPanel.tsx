@@ -45,7 +45,8 @@ export function ParameterPanel({ screen, view, onStep }: Props) {
           <span class="tm-faint tm-updates">{page.updates.map(updateText).join("; ")}</span>
           {!stale && page.step !== view.step && (
             <span class="tm-stand-in">
-              The parameters of {screen.unit} {grouped(view.step)} were not kept. These are those of{" "}
+              The parameters of {screen.unit} {grouped(view.step)}{" "}
+              {screen.report ? "are not in this report" : "were not kept"}. These are those of{" "}
               <Link onClick={() => onStep(page.step)}>
                 {screen.unit} {grouped(page.step)}
               </Link>
@@ -77,7 +78,7 @@ function History({ screen, view, onStep, picked }: Props & { picked: ParameterRo
       title={title}
       measure={name}
       unit={screen.unit}
-      curves={value ? [value[name]] : []}
+      curves={value && !problem ? [value[name]] : []}
       span={[screen.steps?.first ?? 0, screen.steps?.last ?? 0]}
       current={view.step}
       onPick={(step) => onStep(step)}

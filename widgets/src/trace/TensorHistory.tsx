@@ -12,6 +12,7 @@ interface Props {
 /** One tensor of the selected call, in every step that has it. */
 export function TensorHistory({ screen: { unit }, step, history, onGoTo }: Props) {
   const { value, stale, problem } = history;
+  if (problem) return <p class="tm-history tm-faint">{problem}</p>;
   if (!value?.tensor) return null;
   const { tensor, measure, curve } = value;
   const [first, last] = [curve.points[0]?.step ?? step, curve.points.at(-1)?.step ?? step];
@@ -27,7 +28,7 @@ export function TensorHistory({ screen: { unit }, step, history, onGoTo }: Props
         current={step}
         onPick={(_, call) => call != null && onGoTo(call)}
         stale={stale}
-        absence={problem ?? absenceOf(tensor.role)}
+        absence={absenceOf(tensor.role)}
         height={40}
       />
     </section>

@@ -40,7 +40,7 @@ export function TensorPanel({ attempt, screen, onClose }: Props) {
     >
       {tensor && recomputes && <p class="tm-faint">{RECOMPUTED}</p>}
       {tensor && row?.placements && <p class="tm-faint">{screen.ranks ? JOINED : SHARD}</p>}
-      {tensor && <Contents key={tensor.variable} tensor={tensor} />}
+      {tensor && <Contents key={attempt.subject} tensor={tensor} />}
     </Drawer>
   );
 }
@@ -58,15 +58,17 @@ function Contents({ tensor }: { tensor: Materialized }) {
     <>
       {remark && <p class="tm-faint">{remark}</p>}
       <TensorPicture overview={tensor} load={(query) => channel.ask("tile", { slot, ...query })} />
-      <div class="tm-handover">
-        {tensor.variable && (
-          <span>
-            Now in <code class="tm-variable">{tensor.variable}</code>
-          </span>
-        )}
-        {code && <code class="tm-code">{code}</code>}
-        <Actions actions={code ? [copy, save] : [save]} />
-      </div>
+      {!channel.isReport && (
+        <div class="tm-handover">
+          {tensor.variable && (
+            <span>
+              Now in <code class="tm-variable">{tensor.variable}</code>
+            </span>
+          )}
+          {code && <code class="tm-code">{code}</code>}
+          <Actions actions={code ? [copy, save] : [save]} />
+        </div>
+      )}
     </>
   );
 }

@@ -29,6 +29,8 @@ export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ..
   const scroller = useScroller({ header: true });
   const rows = usePages("tensors", { listing }, scroller);
   const [, width] = useWidth(scroller.ref);
+  const { report } = screen;
+  const extent = report?.isWhole === false ? ", of the calls in this report" : "";
   const ofCall = listing.call !== null;
   const path: Column<TensorRow> = {
     name: "path",
@@ -72,17 +74,23 @@ export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ..
       sorting={{ order: listing, onOrder }}
       isCurrent={(row) => row.slot === shown}
       onPick={onChart}
-      pinned={(row) => (
-        <button
-          type="button"
-          class={classes(!row.kept && "tm-unkept")}
-          title={hintFor(row, screen.replays)}
-          onClick={() => onMaterialize(row)}
-        >
-          Materialize
-        </button>
-      )}
-      footer={rows.total ? !ofCall && counted(rows.total, "tensor") : "No tensors."}
+      pinned={(row) =>
+        (!report || report.pictures.some(({ slot }) => slot === row.slot)) && (
+          <button
+            type="button"
+            class={classes(!row.kept && "tm-unkept")}
+            title={report ? "Show the values" : hintFor(row, screen.replays)}
+            onClick={() => onMaterialize(row)}
+          >
+            Materialize
+          </button>
+        )
+      }
+      footer={
+        rows.total
+          ? !ofCall && counted(rows.total, "tensor") + extent
+          : `No tensors${ofCall ? "" : extent}.`
+      }
     />
   );
 }

@@ -3,6 +3,7 @@ import { ChannelContext } from "../channel";
 import { type Action, Actions } from "../components/Actions";
 import { LayerTree } from "../components/LayerTree";
 import { Link } from "../components/Link";
+import { Pictures } from "../components/Pictures";
 import { Problem } from "../components/Problem";
 import { Activity } from "../components/Shell";
 import { UNSORTED } from "../components/Table";
@@ -153,7 +154,8 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
       ) : nearest ? (
         <div class="tm-all tm-gap" role="tabpanel" aria-label={tab}>
           <p>
-            No call of {screen.unit} {grouped(view.step)} was kept.
+            No call of {screen.unit} {grouped(view.step)}{" "}
+            {screen.report?.isWhole === false ? "is in this report" : "was kept"}.
           </p>
           {nearest.length > 0 && (
             <p>
@@ -202,6 +204,12 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
           onClose={patch.dismiss}
         />
       )}
+      <Pictures
+        subjects={screen.report?.pictures}
+        nameOf={(row) => `${row.path} · ${[...new Set([row.role, row.name])].join(" ")}`}
+        isOpen={({ slot }) => slot === tables.shown}
+        onOpen={tensor.start}
+      />
       {program.attempt && <ProgramPanel attempt={program.attempt} onClose={program.dismiss} />}
       {tensor.attempt && (
         <TensorPanel attempt={tensor.attempt} screen={screen} onClose={tensor.dismiss} />

@@ -1,4 +1,5 @@
 import type { Channel } from "../channel";
+import type { Action } from "../components/Actions";
 import type { Download } from "../protocol";
 
 /** Fetch a file from the kernel a chunk at a time, and hand it to the browser. */
@@ -27,4 +28,15 @@ export async function download(
   link.remove();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   return `Downloaded ${name}`;
+}
+
+export function reporting(channel: Channel): Action {
+  return {
+    label: "Report",
+    title: "Download one HTML file that opens with no kernel and no network",
+    async run(report) {
+      report("Waiting for the report…");
+      return download(channel, await channel.ask("report", {}), report);
+    },
+  };
 }

@@ -61,6 +61,9 @@ export function useRank(opening: Screen, selection: Selection) {
 
 /** A missing rank is passed over. With none beyond it, the kernel says why it is missing. */
 function nearestSaved({ rank, screen }: { rank: number; screen: Screen }, wanted: number): number {
-  const onward = screen.ranks?.saved.filter((one) => (one - rank) * (wanted - rank) > 0) ?? [];
+  const onward =
+    (screen.report?.ranks ?? screen.ranks?.saved)?.filter(
+      (one) => (one - rank) * (wanted - rank) > 0,
+    ) ?? [];
   return onward.at(wanted > rank ? 0 : -1) ?? wanted;
 }
