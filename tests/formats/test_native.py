@@ -87,7 +87,7 @@ def test_everything_in_a_log_is_saved(tmp_path):
     lists = ["sites", "lines", "names", "forms", "signatures", "crashes", "notices"]
     lists += ["bad_weights", "side_effects", "backward_faults", "loop_faults"]
     others = ["rank", "world_size", "failures", "span", "position", "gaps", "method_results"]
-    others += ["device_hash", "environment"]
+    others += ["device_hash", "environment", "checksums"]
     numeric = ["calls", "slots", "values", "stacks"]
     public = {name for name in vars(Log()) if not name.startswith("_")}
     # What is `explained` is saved as findings, and the tests of training save the rest.

@@ -5,7 +5,7 @@ import json
 from IPython.utils.capture import capture_output
 
 import tracemodel
-from tracemodel.notebook import protocol
+from tracemodel.services import protocol
 
 
 class Refused(Exception):

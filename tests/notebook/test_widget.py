@@ -22,11 +22,11 @@ import tracemodel
 from tests.browser.models import Stack, batch, named, train
 from tests.notebook.asking import Refused, ask, every_row, fetch, static_copy, traced
 from tracemodel.formats import native
-from tracemodel.notebook import pictures
-from tracemodel.notebook.pages import sorted_slice
-from tracemodel.notebook.protocol import bind
 from tracemodel.notebook.widget import widget_for
 from tracemodel.ranks import digest
+from tracemodel.services import pictures
+from tracemodel.services.pages import sorted_slice
+from tracemodel.services.protocol import bind
 
 
 def test_every_call_can_be_revealed_and_its_line_is_that_call():

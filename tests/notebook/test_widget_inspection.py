@@ -7,8 +7,8 @@ from safetensors.torch import load
 import tracemodel
 from tests.browser.models import Attender, Memory, Stack, batch
 from tests.notebook.asking import ask, fetch, traced
-from tracemodel.notebook import protocol
-from tracemodel.notebook.trace_service import TraceService
+from tracemodel.services import protocol
+from tracemodel.services.trace_service import TraceService
 
 COSTS = {"step": 0, "round": 0, "prune": True, "text": "", "sort": None, "descending": False}
 

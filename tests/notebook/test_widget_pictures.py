@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from tracemodel.notebook import elements
-from tracemodel.notebook.axes import Hints, layout_of
-from tracemodel.notebook.pictures import Grid, Span, Window, difference_tile, overview, tile
-from tracemodel.notebook.protocol import RequestError
+from tracemodel.services import elements
+from tracemodel.services.axes import Hints, layout_of
+from tracemodel.services.pictures import Grid, Span, Window, difference_tile, overview, tile
+from tracemodel.services.protocol import RequestError
 
 DTYPES = {"bool": np.int64}
 

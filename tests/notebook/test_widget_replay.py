@@ -104,8 +104,8 @@ def test_a_column_that_tells_nothing_is_left_out():
         widget = traced(nn.Linear(2, 2), tensor).widget()
         return set(ask(widget, "tensors", listing={"call": 0}, page=0)["idle"])
 
-    assert idle(torch.ones(2)) == {"zeros", "nan", "inf", "device", "placements"}
-    assert idle(torch.tensor([0, torch.nan])) == {"inf", "device", "placements"}
+    assert idle(torch.ones(2)) == {"zeros", "nan", "inf", "device", "placements", "from"}
+    assert idle(torch.tensor([0, torch.nan])) == {"inf", "device", "placements", "from"}
 
 
 def test_a_count_that_a_dump_leaves_open_is_no_number():

@@ -1,4 +1,4 @@
-/** The requests of `notebook/experiments.py`. */
+/** The requests of `services/experiments.py`. */
 
 import type { Figure } from "./protocol";
 

@@ -1,5 +1,5 @@
 /**
- * What the kernel answers. The handlers are listed in `notebook/trace_service.py`.
+ * What the kernel answers. The handlers are listed in `services/trace_service.py`.
  * Throughout, a `step` is what the stepper counts. In a training loop, that is an iteration.
  */
 

@@ -413,6 +413,9 @@ class Trace(Displayable):
         call = None if row.call == NONE else Call(self, row.call)
         return Finding(row.kind, cast(Call, call), row.message)
 
+    def _record(self, slot: int) -> TensorRecord:
+        return TensorRecord(self, slot)
+
     def _materialize(self, slot: int) -> Tensor:
         with unobserved():
             try:

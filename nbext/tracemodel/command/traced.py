@@ -20,13 +20,13 @@ from tracemodel.api.tracing import trace
 from tracemodel.capture import modules
 from tracemodel.command.script import Script
 from tracemodel.flags import Flags
+from tracemodel.formats.files import names_page
 from tracemodel.formats.runs import place_of_process
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
-from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
-from tracemodel.formats.files import names_page
 from tracemodel.report import page
+from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison

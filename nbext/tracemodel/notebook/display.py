@@ -33,9 +33,9 @@ from tracemodel.views.tree import Outline, Row, causes_in
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
-    from tracemodel.notebook.pages import TreeService
-    from tracemodel.notebook.protocol import Json
     from tracemodel.notebook.widget import Widget
+    from tracemodel.services.pages import TreeService
+    from tracemodel.services.protocol import Json
 
 DELAY_SECONDS = 3.0
 _INTERVAL_SECONDS = 0.5
@@ -160,8 +160,8 @@ def _nested_lines(outline: Outline, lines: Iterable[Line]) -> Iterator[str]:
 
 def _static_comparison(comparison: Comparison, service: TreeService | None, token: str) -> str:
     """The tree has the rows that the widget opens on."""
-    from tracemodel.notebook.comparison_service import ComparisonService
-    from tracemodel.notebook.pages import pages_in_sight
+    from tracemodel.services.comparison_service import ComparisonService
+    from tracemodel.services.pages import pages_in_sight
 
     if not isinstance(service, ComparisonService):
         service = ComparisonService(comparison)

@@ -26,8 +26,8 @@ from IPython.core.getipython import get_ipython
 
 from tracemodel.api.trace import Trace
 from tracemodel.capture.hooks import unobserved
-from tracemodel.notebook.pages import TreeService
-from tracemodel.notebook.protocol import (
+from tracemodel.services.pages import TreeService
+from tracemodel.services.protocol import (
     CHUNK_BYTES,
     Binary,
     Download,
@@ -41,7 +41,7 @@ from tracemodel.notebook.protocol import (
     report_progress,
     require_idle,
 )
-from tracemodel.notebook.trace_service import TraceService
+from tracemodel.services.trace_service import TraceService
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison
@@ -298,7 +298,7 @@ class ComparisonWidget(Widget):
     _noun = "comparison"
 
     def _service_for(self, comparison: Comparison, scope: Json) -> TreeService:
-        from tracemodel.notebook.comparison_service import ComparisonService
+        from tracemodel.services.comparison_service import ComparisonService
 
         return self._service or ComparisonService(comparison)
 

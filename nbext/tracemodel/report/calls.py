@@ -15,9 +15,9 @@ import numpy as np
 from tracemodel.log.index import Column
 from tracemodel.log.schema import NONE
 from tracemodel.log.wording import call_name, module_name
-from tracemodel.notebook.pages import TreeService
-from tracemodel.notebook.protocol import Json
 from tracemodel.report.transcript import Entry
+from tracemodel.services.pages import TreeService
+from tracemodel.services.protocol import Json
 from tracemodel.views.tree import Fold, Rows
 
 _MOST_STEPS = 200

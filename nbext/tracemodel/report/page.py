@@ -16,8 +16,8 @@ from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.forms import shorten
 from tracemodel.log.log import Log
 from tracemodel.log.wording import count
-from tracemodel.notebook.protocol import LONGEST_TEXT, read_bundle
 from tracemodel.report.subjects import Contents, contents_of_comparison, contents_of_trace
+from tracemodel.services.protocol import LONGEST_TEXT, read_bundle
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison

@@ -20,14 +20,14 @@ from tracemodel.comparison.side import SIDE_NAMES
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.training import WarningRow
-from tracemodel.notebook.charts import even_starts
-from tracemodel.notebook.comparison_service import ComparisonService
-from tracemodel.notebook.pages import TreeService, tensor_row
-from tracemodel.notebook.protocol import PAGE_ROWS, Json, RequestError
-from tracemodel.notebook.trace_service import TraceService
 from tracemodel.report.calls import Excerpt
 from tracemodel.report.tensors import Picture, picture
 from tracemodel.report.transcript import MOST_BYTES, Asker, Entry, Transcript
+from tracemodel.services.charts import even_starts
+from tracemodel.services.comparison_service import ComparisonService
+from tracemodel.services.pages import TreeService, tensor_row
+from tracemodel.services.protocol import PAGE_ROWS, Json, RequestError
+from tracemodel.services.trace_service import TraceService
 
 if TYPE_CHECKING:
     from tracemodel.api.comparison import Comparison

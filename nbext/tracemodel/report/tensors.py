@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracemodel.notebook.elements import drawable, widened
-from tracemodel.notebook.protocol import Json
 from tracemodel.report.transcript import Entry
+from tracemodel.services.elements import drawable, widened
+from tracemodel.services.protocol import Json
 
 _MOST_BYTES = 1_200_000
 """For one picture, however few there are."""
@@ -68,7 +68,9 @@ def picture(
     entries += [first_map] * (has_tokens or not is_whole)
     within = ", ".join(f"{start}:{stop}" for start, stop in boxes[0])
     extent = f"a coarse map, [{within}] and what is around its largest values"
-    return Picture(entries, ("every element" if is_whole else extent) + ", with tokens" * has_tokens)
+    return Picture(
+        entries, ("every element" if is_whole else extent) + ", with tokens" * has_tokens
+    )
 
 
 def _opening(overview: Json, through: Sequence[int] | None, cells: int) -> Json:
@@ -91,7 +93,9 @@ def _opening(overview: Json, through: Sequence[int] | None, cells: int) -> Json:
     }
 
 
-def _box(overview: Json, centre: Sequence[int], most: int, channels: float = math.inf) -> list[tuple[int, int]]:
+def _box(
+    overview: Json, centre: Sequence[int], most: int, channels: float = math.inf
+) -> list[tuple[int, int]]:
     """At most so many elements around `centre`. The axes that are not drawn are cut first."""
     shape, layout = overview["shape"], overview["layout"]
     drawn = {layout["rows"], layout["columns"], layout["colour"] if layout["coloured"] else None}

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tracemodel.log.forms import shorten
-from tracemodel.notebook.protocol import PAGE_ROWS, Binary, Handler, Json
+from tracemodel.services.protocol import PAGE_ROWS, Binary, Handler, Json
 
 MOST_BYTES = 6_600_000
 """In base64 that is 8.8 MB, which leaves room under 10 MB for the front end and the notes."""

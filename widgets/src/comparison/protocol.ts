@@ -1,4 +1,4 @@
-/** What the kernel answers about a comparison: see `notebook/comparison_service.py`. */
+/** What the kernel answers about a comparison: see `services/comparison_service.py`. */
 
 import type {
   Figure,

@@ -33,7 +33,9 @@ export function tileOf(transcript: Transcript, request: string, given: TileQuery
     if (map >= 0 && viewOf(opened) === viewOf(given)) return oneOf(result, map);
   }
   const within = boxes[0]?.box.map((range) => range.join(":")).join(", ");
-  throw new Error(`Of this large tensor, the report holds only the first map, [${within}] and what is around the largest values.`);
+  throw new Error(
+    `Of this large tensor, the report holds only the first map, [${within}] and what is around the largest values.`,
+  );
 }
 
 /** What a query shows, in however many cells. The index along a drawn axis has no effect. */

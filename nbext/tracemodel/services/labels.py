@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tracemodel.capture.modules import running_shell
 from tracemodel.findings.masks import looks_like_mask
-from tracemodel.notebook import pictures
-from tracemodel.notebook.axes import Hints, attention_names, hints_of
-from tracemodel.notebook.elements import as_real
-from tracemodel.notebook.pictures import Span, Window, matrix_of
-from tracemodel.notebook.protocol import PAGE_ROWS, Binary, Derived, Json, Slot
+from tracemodel.services import pictures
+from tracemodel.services.axes import Hints, attention_names, hints_of
+from tracemodel.services.elements import as_real
+from tracemodel.services.pictures import Span, Window, matrix_of
+from tracemodel.services.protocol import PAGE_ROWS, Binary, Derived, Json, Slot
 from tracemodel.views.tokens import Labels, Tokens
 from tracemodel.views.tree import Outline
 from tracemodel.views.vocabulary import Vocabulary, tokenizers_in

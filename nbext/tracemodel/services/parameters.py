@@ -13,8 +13,8 @@ from tracemodel.log.log import Log
 from tracemodel.log.training import ParameterRow, UpdateRow
 from tracemodel.log.wording import dotted
 from tracemodel.measure.norms import WHOLE
-from tracemodel.notebook.pages import alphabetical
-from tracemodel.notebook.protocol import (
+from tracemodel.services.pages import alphabetical
+from tracemodel.services.protocol import (
     Json,
     RequestError,
     json_figure,

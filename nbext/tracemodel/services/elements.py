@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemodel.notebook.protocol import Json, json_number
+from tracemodel.services.protocol import Json, json_number
 
 CHUNK_ELEMENTS = 1 << 18
 _BINS = 48

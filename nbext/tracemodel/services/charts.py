@@ -11,7 +11,7 @@ from tracemodel.log.index import Column
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name, non_finite_counts
-from tracemodel.notebook.protocol import Json, json_number
+from tracemodel.services.protocol import Json, json_number
 from tracemodel.views.tree import Outline
 
 _MOST_POINTS = 160

@@ -21,10 +21,10 @@ from tracemodel.log.forms import shorten
 from tracemodel.log.index import Column
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name, name_within, non_finite_counts, tensor_type
-from tracemodel.notebook import charts, elements, pictures, protocol
-from tracemodel.notebook.axes import Hints, hints_of
-from tracemodel.notebook.pages import Request, TreeService
-from tracemodel.notebook.protocol import (
+from tracemodel.services import charts, elements, pictures, protocol
+from tracemodel.services.axes import Hints, hints_of
+from tracemodel.services.pages import Request, TreeService
+from tracemodel.services.protocol import (
     LONGEST_TEXT,
     Binary,
     Handler,

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from tracemodel.api.trace import Trace
 from tracemodel.log import forms
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.forms import shorten
@@ -27,13 +26,13 @@ from tracemodel.log.wording import (
     value_line,
 )
 from tracemodel.measure.tensors import signature_of
-from tracemodel.notebook import causes, charts, curves, pictures, protocol
-from tracemodel.notebook.experiments import Experiments
-from tracemodel.notebook.inspection import Inspections
-from tracemodel.notebook.labels import Captions
-from tracemodel.notebook.pages import Request, TensorTable, TreeService, tensor_row
-from tracemodel.notebook.parameters import ParameterTable
-from tracemodel.notebook.protocol import (
+from tracemodel.services import causes, charts, curves, pictures, protocol
+from tracemodel.services.experiments import Experiments
+from tracemodel.services.inspection import Inspections
+from tracemodel.services.labels import Captions
+from tracemodel.services.pages import Request, TensorTable, TreeService, tensor_row
+from tracemodel.services.parameters import ParameterTable
+from tracemodel.services.protocol import (
     LONGEST_TEXT,
     Binary,
     Derived,
@@ -53,6 +52,7 @@ from tracemodel.views.tree import Fold, Outline, Row, causes_in
 if TYPE_CHECKING:
     import pandas as pd
 
+    from tracemodel.api.trace import Trace
     from tracemodel.ranks.tensors import CallAcross
 
 _MOST_ARGUMENTS = 100

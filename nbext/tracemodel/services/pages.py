@@ -21,7 +21,7 @@ from tracemodel.log.wording import (
     sharding_text,
     short_dtype,
 )
-from tracemodel.notebook.protocol import (
+from tracemodel.services.protocol import (
     PAGE_ROWS,
     Handler,
     Json,
@@ -361,7 +361,7 @@ class TensorTable:
         self._log, self._index, self._call = log, log.index, call
         owners = self._index.slots["call"]
         if call is not None:
-            self._slots = self._index.slots_by_call[call]
+            self._slots: Column = self._index.slots_by_call[call]
         elif text.strip():
             self._slots = np.flatnonzero(_search_slots(self._index, text))
         else:

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 from tracemodel.log.store import fingerprint_bytes, memory_of
-from tracemodel.notebook import elements
-from tracemodel.notebook.axes import Hints, layout_of
-from tracemodel.notebook.elements import as_real, drawable, magnitudes_of, widened
-from tracemodel.notebook.protocol import Binary, Json, RequestError, Slot, describe_error
+from tracemodel.services import elements
+from tracemodel.services.axes import Hints, layout_of
+from tracemodel.services.elements import as_real, drawable, magnitudes_of, widened
+from tracemodel.services.protocol import Binary, Json, RequestError, Slot, describe_error
 
 ResultT = TypeVar("ResultT")
 

@@ -12,8 +12,8 @@ from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, FindingRow
 from tracemodel.log.training import WarningRow
 from tracemodel.log.wording import call_name, count
-from tracemodel.notebook.protocol import Json, finding_json
 from tracemodel.ranks.run import Run
+from tracemodel.services.protocol import Json, finding_json
 
 _MOST_LISTED = 10
 """Of the findings, and again of the warnings."""

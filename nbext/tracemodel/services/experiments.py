@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from tracemodel.api.call import TensorRecord
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.forms import shorten
 from tracemodel.log.log import Log
@@ -17,11 +16,12 @@ from tracemodel.log.schema import NONE, Role
 from tracemodel.log.store import dtype_named
 from tracemodel.log.wording import call_name, count, name_within, number, tensor_type
 from tracemodel.measure.tensors import is_ordinary
-from tracemodel.notebook import axes, protocol
-from tracemodel.notebook.protocol import LONGEST_TEXT, Handler, Json, RequestError
+from tracemodel.services import axes, protocol
+from tracemodel.services.protocol import LONGEST_TEXT, Handler, Json, RequestError
 from tracemodel.views.sequences import attention_around, holds_attention, shape_of
 
 if TYPE_CHECKING:
+    from tracemodel.api.call import TensorRecord
     from tracemodel.api.trace import Trace
 
 _MOST_LISTED = 200
@@ -124,7 +124,7 @@ class Experiments:
             return tensor
 
         self._patched = None
-        self._patched = self._trace.rerun({TensorRecord(self._trace, slot): change})
+        self._patched = self._trace.rerun({self._trace._record(slot): change})
         return _effect(self._trace, self._patched, slot)
 
     def keep_patched(self) -> Json:

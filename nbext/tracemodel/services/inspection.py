@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from tracemodel import torch_private
-from tracemodel.api.trace import Trace
 from tracemodel.log.index import COUNTS, STATISTICS, natural_key
 from tracemodel.log.schema import NONE
 from tracemodel.log.wording import call_name, dotted, shape_text, short_dtype
 from tracemodel.measure.tensors import content_of, summarize
-from tracemodel.notebook.parameters import matches
-from tracemodel.notebook.protocol import (
+from tracemodel.replay import profile
+from tracemodel.replay.attention import seems_to_attend
+from tracemodel.replay.inspection import may_have_cache
+from tracemodel.replay.profile import Cost
+from tracemodel.services.parameters import matches
+from tracemodel.services.protocol import (
     Derived,
     Json,
     RequestError,
@@ -26,13 +29,11 @@ from tracemodel.notebook.protocol import (
     page_slice,
     require_idle,
 )
-from tracemodel.replay import profile
-from tracemodel.replay.attention import seems_to_attend
-from tracemodel.replay.inspection import may_have_cache
-from tracemodel.replay.profile import Cost
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from tracemodel.api.trace import Trace
 
 
 class Inspections:

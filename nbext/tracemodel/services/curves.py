@@ -15,8 +15,8 @@ from tracemodel.log.index import Column
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import number
-from tracemodel.notebook.charts import even_starts, peaks
-from tracemodel.notebook.protocol import Json, json_figure, optimizer_name
+from tracemodel.services.charts import even_starts, peaks
+from tracemodel.services.protocol import Json, json_figure, optimizer_name
 from tracemodel.views.tree import Outline
 
 _MOST_STRETCHES = 160
