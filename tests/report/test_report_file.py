@@ -90,14 +90,14 @@ def test_it_holds_no_secret_that_a_saved_trace_leaves_out(tmp_path):
 
 
 def test_names_that_do_not_compress_stay_under_ten_megabytes(tmp_path):
-    model = models.named(*(os.urandom(18_000).hex() for _ in range(200)))
+    model = models.named(*(os.urandom(18_000).hex() for _ in range(260)))
     x = torch.randn(60, 60)
     x[5, 5] = torch.nan
     with tracemodel.trace() as run:
         model(x)
     file = run.save(tmp_path / "report.html")
     assert 5e6 < file.stat().st_size < 10e6
-    assert re.search(r"It holds \d+ of 201 recorded calls", file.read_text(encoding="utf-8"))
+    assert re.search(r"It holds \d+ of 261 recorded calls", file.read_text(encoding="utf-8"))
 
 
 def test_the_command_saves_one_without_ipython(tmp_path):

@@ -109,7 +109,7 @@ def _omissions(contents: Contents, calls: int, log: Log) -> Iterator[str]:
     if contents.lacking:
         yield (
             f"It has no picture of {count(contents.lacking, 'tensor')} around the findings: "
-            "no copy was kept, or there was no room."
+            'there was no room, or no copy was kept. keep="all" keeps every tensor.'
         )
     yield "Whatever runs the model or makes a variable is left out, since that needs a kernel."
 

@@ -37,7 +37,9 @@ _MOST_CALLS = 5000
 _MOST_ROWS = 400
 """Of one call's tensors, and of any other list but the parameters."""
 _MOST_PICTURES = 40
-_PICTURE_BYTES = 3_600_000
+_FIRST = 1_600_000
+"""Bytes for the screens, and the charts of the whole run."""
+_PICTURE_BYTES = 3_200_000
 _RANKS = 8, 64
 """The most that a report holds: of large ranks, and of small ones."""
 _MOST_PARAMETERS = 1000
@@ -76,6 +78,10 @@ class _Scope(ABC):
         self.ask = Asker(service.handlers())
         self.screen = {**service.first_screen(prune=True), "answers": []}
 
+    def opening(self) -> list[Entry]:
+        calls = len(self.service.outline)
+        return [Entry("screen", {}, self.screen), Entry("whole", {}, {"calls": calls})]
+
     @abstractmethod
     def focus(self) -> list[int]:
         """The calls that the findings are about, the first one first."""
@@ -111,10 +117,7 @@ def contents_of_trace(trace: Trace) -> Contents:
     wanted = dict.fromkeys([run.main_rank(), *blamed, *run.ranks])
     fitting = _MOST_CALLS // 2 // max(*run.call_counts().values(), 1) + 1
     logs = islice(run.logs(wanted), int(np.clip(fitting, *_RANKS)))
-    scopes = [_TraceScope(trace, log.rank, log.rank) for log in logs]
-    contents = _record(scopes)
-    contents.ranks = sorted(scope.number for scope in scopes)
-    return contents
+    return _record([_TraceScope(trace, log.rank, log.rank) for log in logs])
 
 
 def contents_of_comparison(comparison: Comparison) -> Contents:
@@ -123,17 +126,14 @@ def contents_of_comparison(comparison: Comparison) -> Contents:
 
 def _record(scopes: Sequence[_Scope]) -> Contents:
     transcript, contents = Transcript(), Contents()
+    scopes = [scope for scope in scopes if transcript.add(scope.number, scope.opening(), _FIRST)]
+    contents.ranks = sorted(scope.number for scope in scopes)
     # The first scope is the one that opens. It gets as much as all the others together.
     others = len(scopes) - 1
     shares = [0.5, *[0.5 / others] * others] if others else [1.0]
     for scope in scopes:
-        counts = {"calls": len(scope.service.outline)}
-        transcript.add(
-            scope.number, [Entry("screen", {}, scope.screen), Entry("whole", {}, counts)]
-        )
-    for scope in scopes:
         for entry in scope.of_run():
-            transcript.add(scope.number, [entry], MOST_BYTES // 4)
+            transcript.add(scope.number, [entry], _FIRST)
     _record_pictures(scopes, transcript, contents)
     room = MOST_BYTES - transcript.size
     for scope, share in zip(scopes, shares, strict=True):
@@ -158,14 +158,20 @@ def _record_pictures(scopes: Sequence[_Scope], transcript: Transcript, contents:
     wanted = list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*each)))))
     room = _PICTURE_BYTES // max(min(len(wanted), _MOST_PICTURES), 1)
     limit = transcript.size + _PICTURE_BYTES * 4 // 3
+    places = {found: place for place, found in enumerate(chain.from_iterable(each))}
+    held: dict[int, tuple[str, str]] = {}
     for scope, tensor in wanted:
-        if len(contents.tensors) == _MOST_PICTURES:
+        if len(held) == _MOST_PICTURES:
             break
         with suppress(TensorUnavailable, RequestError):
             subject, name, (entries, extent) = scope.picture(tensor, room)
-            if transcript.add(scope.number, [Entry("picture", {}, subject), *entries], limit):
-                contents.tensors.append((name, extent))
-    contents.lacking = len(wanted) - len(contents.tensors)
+            # They are listed by finding.
+            place = places[scope, tensor]
+            entries.append(Entry("picture", {"place": place}, subject))
+            if transcript.add(scope.number, entries, limit):
+                held[place] = name, extent
+    contents.tensors = [held[place] for place in sorted(held)]
+    contents.lacking = len(wanted) - len(held)
 
 
 def _record_calls(scope: _Scope, transcript: Transcript, most: int, limit: int) -> list[int]:

@@ -74,7 +74,10 @@ class Scope {
   ) {
     this.tree = new Tree(transcript);
     const screen = transcript.get<Opening>("screen");
-    const pictures = transcript.all<never, never>("picture").map(({ result }) => result);
+    const pictures = transcript
+      .all<{ place: number }, never>("picture")
+      .toSorted((a, b) => a.parameters.place - b.parameters.place)
+      .map(({ result }) => result);
     const isWhole = this.tree.nodes.size === transcript.get<{ calls: number }>("whole").calls;
     const place = this.tree.place(screen.place.view, screen.place.selected);
     this.screen = { ...screen, place, report: { pictures, isWhole, ranks } };

@@ -16,7 +16,7 @@ import { useNavigation } from "../hooks/useNavigation";
 import { type Selection, useSharedSelection } from "../hooks/useSharedSelection";
 import { LAYERS, useTabs } from "../hooks/useTabs";
 import { passFocusTo } from "../keys";
-import type { CallDetails, CallLine, FoldLine, Order, Screen, Subject, View } from "../protocol";
+import type { CallDetails, CallLine, FoldLine, Order, Screen, Subject, TensorRow, View } from "../protocol";
 import { AcrossPanel } from "./AcrossPanel";
 import { CallPanel } from "./CallPanel";
 import { CallRow } from "./CallRow";
@@ -206,7 +206,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
       )}
       <Pictures
         subjects={screen.report?.pictures}
-        nameOf={(row) => `${row.path} · ${[...new Set([row.role, row.name])].join(" ")}`}
+        nameOf={(row) => pictureName(row, screen)}
         isOpen={({ slot }) => slot === tables.shown}
         onOpen={tensor.start}
       />
@@ -216,6 +216,12 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
       )}
     </>
   );
+}
+
+function pictureName({ path, role, name, step }: TensorRow, { report, unit }: Screen): string {
+  const spansSteps = report?.pictures.some((other) => other.step !== step);
+  const tensor = role === name ? name : `${role} ${name}`;
+  return `${path} · ${tensor}${spansSteps ? ` · ${unit} ${grouped(step)}` : ""}`;
 }
 
 function drawLine(line: CallLine | FoldLine) {
