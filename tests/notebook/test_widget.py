@@ -25,8 +25,8 @@ from tracemodel.formats import native
 from tracemodel.notebook.widget import widget_for
 from tracemodel.ranks import digest
 from tracemodel.services import pictures
-from tracemodel.services.pages import sorted_slice
 from tracemodel.services.protocol import bind
+from tracemodel.services.tensor_table import sorted_slice
 
 
 def test_every_call_can_be_revealed_and_its_line_is_that_call():

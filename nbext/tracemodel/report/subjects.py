@@ -25,8 +25,9 @@ from tracemodel.report.tensors import Picture, picture
 from tracemodel.report.transcript import MOST_BYTES, Asker, Entry, Transcript
 from tracemodel.services.charts import even_starts
 from tracemodel.services.comparison_service import ComparisonService
-from tracemodel.services.pages import TreeService, tensor_row
+from tracemodel.services.pages import TreeService
 from tracemodel.services.protocol import PAGE_ROWS, Json, RequestError
+from tracemodel.services.tensor_table import tensor_row
 from tracemodel.services.trace_service import TraceService
 
 if TYPE_CHECKING:

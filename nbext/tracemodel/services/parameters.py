@@ -13,7 +13,6 @@ from tracemodel.log.log import Log
 from tracemodel.log.training import ParameterRow, UpdateRow
 from tracemodel.log.wording import dotted
 from tracemodel.measure.norms import WHOLE
-from tracemodel.services.pages import alphabetical
 from tracemodel.services.protocol import (
     Json,
     RequestError,
@@ -22,6 +21,7 @@ from tracemodel.services.protocol import (
     optimizer_name,
     page_slice,
 )
+from tracemodel.services.tensor_table import alphabetical
 
 _MOST_UPDATES = 4
 _TONES = ("bad", "odd", "plain")

@@ -30,7 +30,7 @@ from tracemodel.services import causes, charts, curves, pictures, protocol
 from tracemodel.services.experiments import Experiments
 from tracemodel.services.inspection import Inspections
 from tracemodel.services.labels import Captions
-from tracemodel.services.pages import Request, TensorTable, TreeService, tensor_row
+from tracemodel.services.pages import Request, TreeService
 from tracemodel.services.parameters import ParameterTable
 from tracemodel.services.protocol import (
     LONGEST_TEXT,
@@ -46,6 +46,7 @@ from tracemodel.services.protocol import (
     page_slice,
     require_idle,
 )
+from tracemodel.services.tensor_table import TensorTable, tensor_row
 from tracemodel.views import text
 from tracemodel.views.tree import Fold, Outline, Row, causes_in
 

@@ -16,7 +16,16 @@ import { useNavigation } from "../hooks/useNavigation";
 import { type Selection, useSharedSelection } from "../hooks/useSharedSelection";
 import { LAYERS, useTabs } from "../hooks/useTabs";
 import { passFocusTo } from "../keys";
-import type { CallDetails, CallLine, FoldLine, Order, Screen, Subject, TensorRow, View } from "../protocol";
+import type {
+  CallDetails,
+  CallLine,
+  FoldLine,
+  Order,
+  Screen,
+  Subject,
+  TensorRow,
+  View,
+} from "../protocol";
 import { AcrossPanel } from "./AcrossPanel";
 import { CallPanel } from "./CallPanel";
 import { CallRow } from "./CallRow";
