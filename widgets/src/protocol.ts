@@ -32,7 +32,7 @@ export interface TraceRequests {
   csv: [{ listing: Listing | CostListing | null }, Download];
   materialize: [{ slot: Slot }, Materialized];
   tile: [{ slot: Slot } & TileQuery, TileReply];
-  stepTokens: [{ page: number }, { rows: { step: number; text: string }[] }];
+  stepTokens: [{ page: number }, { rows: { step: number; text: string; returned: Token }[] }];
   safetensors: [{ slot: Slot }, Download];
   /** Of either widget. */
   report: [object, Download];

@@ -110,11 +110,20 @@ def _add_result(log: Log, method: str, first_slot: int, result: object) -> None:
     flat = Flattened()
     form = flat.add("result", result)
     leaves = (_form_of(log, first_slot, tensor) for tensor in flat.tensors.values())
+    if method == "generate" and flat.tensors and len(log.last_ids) < _MOST_RESULTS:
+        _note_last_ids(log, next(iter(flat.tensors.values())))
     results = log.method_results.setdefault(method, [])
     results.append(_filled(form, leaves))
     if len(results) > _MOST_RESULTS:
         # A method that is the step of a long loop must not make the trace grow.
         results[-2:] = [forms.hidden("later results", ascii(results[-2:]).encode())]
+
+
+def _note_last_ids(log: Log, ids: Tensor) -> None:
+    """For the widget, which labels each step with its token."""
+    is_readable = is_ordinary(ids) and can_read(ids) and len(log.calls)
+    if is_readable and ids.dtype == torch.int64 and ids.ndim == 2 and len(ids):
+        log.last_ids[log.calls[len(log.calls) - 1].step] = ids[0, -2:].tolist()
 
 
 def _filled(form: Form, leaves: Iterator[Form]) -> Form:

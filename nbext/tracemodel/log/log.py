@@ -87,6 +87,8 @@ class Log:
         """What the models' methods, such as `generate`, returned. Tensors are digests or lists."""
         self.checksums: dict[int, str] = {}
         """By value: the checksum that another tool's dump gave it."""
+        self.last_ids: dict[int, list[int]] = {}
+        """By its last step, the last two ids in the first row of a generation. Never in a file."""
         self.notices: list[str] = []
         """Sentences for the user about what the trace lacks or did differently."""
         self.gaps: dict[Gap, str] = {}

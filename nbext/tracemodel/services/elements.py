@@ -88,6 +88,7 @@ def _chunks(tensor: Tensor) -> Iterator[tuple[list[int], Tensor]]:
         return
     axis, length = next(pair for pair in enumerate(tensor.shape) if pair[1] > 1)
     step = max(1, CHUNK_ELEMENTS * length // tensor.numel())
+    step -= step % 64 if step > 64 else 0
     for start in range(0, length, step):
         for corner, chunk in _chunks(tensor.narrow(axis, start, min(step, length - start))):
             corner[axis] += start
@@ -125,8 +126,8 @@ class _Scan:
     firsts: dict[str, list[int]] = field(default_factory=dict)
 
     @property
-    def is_plain(self) -> bool:
-        return not self.firsts
+    def has_faults(self) -> bool:
+        return self.counts["nan"] + self.counts["inf"] > 0
 
 
 def distribution(tensor: Tensor, channel: int | None, masks_infinity: bool) -> Json:
@@ -163,18 +164,25 @@ def _scan(tensor: Tensor, floor: float | None) -> _Scan:
         if not (low > (floor or -math.inf) and high < math.inf):
             # A tensor that NumPy has seen can never be resized, and this one may be the user's.
             values = chunk.clone(memory_format=torch.contiguous_format).numpy()
-            kinds = {"nan": np.isnan(values)} if math.isnan(low) else {}
-            if floor is None:
-                kinds["inf"] = np.isinf(values)
+            if floor is not None and high < math.inf:
+                # It is only masked, as every chunk of a large tensor may be.
+                kinds = {"masked": values <= floor}
+                low = float(torch.threshold(chunk, floor, math.inf).amin())
+                high = high if high > floor else -math.inf
             else:
-                kinds |= {"inf": values == np.inf, "masked": values <= floor}
+                masked = values <= (math.nan if floor is None else floor)
+                kinds = {
+                    "masked": masked,
+                    "nan": np.isnan(values),
+                    "inf": np.isinf(values) & ~masked,
+                }
+                rest = _ordinary(chunk, floor)
+                low = float(rest.nan_to_num(math.inf).amin())
+                high = float(rest.nan_to_num_(-math.inf).amax())
             for kind, hits in kinds.items():
                 scan.counts[kind] += int(np.count_nonzero(hits))
                 if scan.counts[kind] and kind not in scan.firsts:
                     scan.firsts[kind] = _index_in(tensor, corner, chunk, int(hits.argmax()))
-            rest = _ordinary(chunk, floor)
-            low = float(rest.nan_to_num(math.inf).amin())
-            high = float(rest.nan_to_num_(-math.inf).amax())
         scan.low, scan.high = min(scan.low, low), max(scan.high, high)
     return scan
 
@@ -204,8 +212,8 @@ def _histogram(tensor: Tensor, scan: _Scan) -> Json:
     stride = (tensor.numel() - _unstored(tensor)) // _SAMPLES | 1
     counts, samples = torch.zeros(256 * (bins + 1), dtype=torch.int64, device="cpu"), [np.zeros(1)]
     for _, chunk in _chunks(tensor):
-        values = (chunk if scan.is_plain else _ordinary(chunk, scan.floor)).reshape(-1)
-        samples.append(values[::stride].abs().numpy())
+        values = (_ordinary(chunk, scan.floor) if scan.has_faults else chunk).reshape(-1)
+        samples.append(_ordinary(values[::stride], scan.floor).abs_().numpy())
         numbers = _bin_numbers(values, low, high, bins)
         if len(numbers) % 2:
             numbers = torch.cat([numbers, numbers.new_full([1], bins)])
@@ -213,6 +221,9 @@ def _histogram(tensor: Tensor, scan: _Scan) -> Json:
         counts += torch.bincount(numbers.view(torch.int16), minlength=len(counts))
     pairs = counts.view(bins + 1, 256)
     totals = (pairs.sum(1)[:bins] + pairs.sum(0)[:bins]).tolist()
+    if not scan.has_faults:
+        # They fell into the first bin, which is quicker than taking them out.
+        totals[0] -= scan.counts["masked"]
     if unstored := _unstored(tensor):
         totals[int(_bin_numbers(counts.new_zeros(1).double(), low, high, bins))] += unstored
     sizes = np.concatenate(samples)
@@ -256,6 +267,9 @@ def peaks_along(tensor: Tensor, axis: int, floor: float | None, finite: bool = F
         length = sizes.shape[axis]
         sizes = sizes.reshape(math.prod(sizes.shape[:axis]), length, -1)
         sizes = sizes.amax(2) if sizes.shape[2] > 1 else sizes[..., 0]
+        if length < 32 and len(sizes) % 64 == 0:
+            # Reducing is quick only across long rows.
+            sizes = sizes.reshape(-1, 64, length).amax(0)
         own = peaks[corner[axis] : corner[axis] + length]
         torch.maximum(own, sizes.amax(0), out=own)
     return peaks
@@ -265,7 +279,7 @@ def _largest_channels(tensor: Tensor, axis: int | None, scan: _Scan) -> list[Jso
     """The largest element of each of the largest channels. Without an axis, of the tensor."""
     if axis is None or tensor.ndim < 2 or tensor.shape[axis] > _MOST_CHANNELS:
         return _largest(tensor, scan)
-    peaks = peaks_along(tensor, axis, scan.floor, finite=not scan.is_plain)
+    peaks = peaks_along(tensor, axis, scan.floor, finite=scan.has_faults)
     found = []
     for channel in peaks.argsort(descending=True, stable=True)[:_MOST_LISTED].tolist():
         part = tensor.select(axis, channel)
@@ -280,7 +294,7 @@ def _largest(tensor: Tensor, scan: _Scan) -> list[Json]:
     found, largest = [], 0.0
     for corner, chunk in _chunks(tensor):
         sizes = magnitudes_of(chunk, scan.floor)
-        if not scan.is_plain:
+        if scan.has_faults:
             sizes.nan_to_num_(0, 0)
         if (size := float(sizes.amax())) > largest:
             position, largest = int(sizes.numpy().argmax()), size

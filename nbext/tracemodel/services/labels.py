@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tracemodel.capture.modules import running_shell
 from tracemodel.findings.masks import looks_like_mask
+from tracemodel.log.schema import NONE
 from tracemodel.services import pictures
 from tracemodel.services.axes import Hints, attention_names, hints_of
 from tracemodel.services.elements import as_real
@@ -59,13 +60,23 @@ class Captions:
         return labelled(pictures.tile(tensor, window), labels, tensor, window)
 
     def steps(self, page: int) -> Json:
-        """What each step of a generation read: a token, or the end of a prompt."""
+        """What each step of a generation read: a token, or the end of a prompt.
+
+        That is what the step before chose. The last one's choice is known from what was returned.
+        """
         rows = []
         for step in range(page * PAGE_ROWS, (page + 1) * PAGE_ROWS):
             if (read := self.tokens.read_in(step)) is not None:
                 vocabulary, ids = read
                 texts = [vocabulary.text(token) or f"<{token}>" for token in ids[-_PROMPT_TOKENS:]]
-                rows.append({"step": step, "text": "…" * (len(ids) > len(texts)) + "".join(texts)})
+                *before, last = self._log.last_ids.get(step) or [NONE]
+                rows.append(
+                    {
+                        "step": step,
+                        "text": "…" * (len(ids) > len(texts)) + "".join(texts),
+                        "returned": vocabulary.text(last) if before == ids[-1:] else None,
+                    }
+                )
         return {"rows": rows}
 
 

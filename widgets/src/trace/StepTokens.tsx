@@ -24,8 +24,8 @@ export function StepTokens({ step, onStep }: { step: number; onStep: (step: numb
   const stop = rows.find((row) => row.step === step) ?? rows[0];
   return (
     <fieldset class="tm-step-tokens" aria-label="What each step read" ref={strip}>
-      <span class="tm-faint" title="Of a batch, the first row. Each is what the step before chose.">
-        Steps read
+      <span class="tm-faint" title="What each step read, which the step before chose. Of a batch, the first row.">
+        Token by step
       </span>
       {rows.map((row) => (
         <button
@@ -39,6 +39,12 @@ export function StepTokens({ step, onStep }: { step: number; onStep: (step: numb
         >
           <i>{row.step}</i>
           <bdi>{row.text}</bdi>
+          {row.returned && (
+            <span title="The last token, which this step chose">
+              <i> →</i>
+              <bdi>{row.returned}</bdi>
+            </span>
+          )}
         </button>
       ))}
     </fieldset>
