@@ -67,16 +67,15 @@ class Translator(nn.Module):
 
 
 class Shuffler(nn.Module):
-    """Gives its layers tensors of the text's shape that are not the text."""
+    """Gives its second layer a tensor of the text's shape, which need not be the text."""
 
-    def __init__(self):
+    def __init__(self, make, queries=1):
         super().__init__()
-        self.embed = nn.Embedding(SIZE, 8)
-        self.plain, self.flipped, self.picture = (nn.Linear(8, 8) for _ in range(3))
+        self.embed, self.layer, self.make = nn.Embedding(SIZE, 8), nn.Linear(8, 8), make
+        self.queries = nn.Parameter(torch.randn(queries, 8))
 
-    def forward(self, ids, patches):
-        x = self.embed(ids)
-        return self.plain(x), self.flipped(x.flip(1)), self.picture(patches)
+    def forward(self, ids, patches=None):
+        return self.layer(self.make(self.embed(ids), patches, self.queries))
 
 
 def ids(rows, length, seed=0):
@@ -114,16 +113,17 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_only_axes_that_grow_with_a_text_get_its_tokens(name):
+@pytest.mark.parametrize(("name", "ops"), [*((name, False) for name in MODELS), ("gpt2", True)])
+def test_only_axes_that_grow_with_a_text_get_its_tokens(name, ops):
     build, call = MODELS[name]
     model = build().eval()
     # With these lengths, no axis can be taken for another.
-    apart = trace_of(lambda: call(model, ids(3, 11), ids(3, 13, 1)))._log
+    longer = ids(3, 11), ids(3, 13, 1)
+    apart = trace_of(lambda: call(model, *longer), ops=ops)._log
     # As many tokens as there are heads, patches, features, or rows in the batch.
     for rows, length in ((1, 4), (2, 5), (1, 8), (4, 4), (2, 7)):
         texts = {11: ids(rows, length), 13: ids(rows, length, 1)}
-        run = trace_of(lambda texts=texts: call(model, *texts.values()))
+        run = trace_of(lambda texts=texts: call(model, *texts.values()), ops=ops)
         found, possible = 0, 0
         for slot, labels in enumerate(labels_of(run)):
             truth = shape_of(apart, slot)
@@ -136,15 +136,30 @@ def test_only_axes_that_grow_with_a_text_get_its_tokens(name):
                     text = texts[truth[axis]].numpy()
                     assert np.array_equal(np.moveaxis(shown, axis, -1).reshape(-1, length), text)
         if length == 7:
-            assert found > 0.6 * possible
+            assert found > (0.4 if ops else 0.7) * possible
 
 
-def test_a_tensor_of_the_same_shape_that_is_not_the_text_has_no_tokens():
-    model = Shuffler()
-    run = trace_of(lambda: model(ids(1, 5), torch.randn(1, 5, 8)))
-    labels = labels_of(run)
-    outputs = [run[path].outputs["output"]._slot for path in ("plain", "flipped", "picture")]
-    assert [labels[slot] is not None for slot in outputs] == [True, False, False]
+@pytest.mark.parametrize("ops", [False, True])
+@pytest.mark.parametrize(
+    ("make", "patches", "queries", "is_text"),
+    [
+        (lambda x, patches, queries: x * 2, None, 1, True),
+        (lambda x, patches, queries: x.flip(1), None, 1, False),
+        (lambda x, patches, queries: patches * 2, torch.randn(1, 5, 8), 1, False),
+        (
+            lambda x, patches, queries: torch.cat([queries[None], patches], 1),
+            torch.randn(1, 4, 8),
+            1,
+            False,
+        ),
+        (lambda x, patches, queries: queries[None], None, 5, False),
+    ],
+    ids=["text", "flipped", "image", "image with a class token", "learned queries"],
+)
+def test_a_tensor_of_the_texts_shape_need_not_be_the_text(make, patches, queries, is_text, ops):
+    model = Shuffler(make, queries)
+    run = trace_of(lambda: model(ids(1, 5), patches), ops=ops)
+    assert (labels_of(run)[run["layer"].outputs["output"]._slot] is not None) == is_text
 
 
 def keys_of_last_step(run, path="transformer.h.1.attn", name="output.1"):

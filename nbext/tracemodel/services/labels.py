@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,7 +37,11 @@ class Captions:
         """`tokenizers` are those that the trace has noted. With `None` under `""`, none is used."""
         self._log = outline.log
         self._has_overflow = any(cause.kind == "nonfinite" for cause in outline.causes)
-        self.tokens = Tokens(outline.log, _vocabularies(tokenizers))
+        self._tokenizers = tokenizers
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self._log, _vocabularies(self._tokenizers))
 
     def overview(self, slot: Slot, tensor: Tensor) -> Json:
         if isinstance(slot, Derived):

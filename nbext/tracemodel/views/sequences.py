@@ -21,7 +21,7 @@ from tracemodel.log.schema import NONE, Role
 Shape: TypeAlias = tuple[int, ...]
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
-_NO_CONTENT = re.compile(r"mask|bias|position|(?<![a-z])(pos|cos|sin|freqs|rope)(?![a-z])")
+_NO_CONTENT = re.compile(r"mask|bias|position|(?<![a-z])(pe|wpe|pos|cos|sin|freqs|rope)(?![a-z])")
 """Names of what lies along a sequence without being made from its tokens."""
 _RESIDUAL = ("hidden_states", "tgt", "query")
 """A layer whose first input has such a name returns that sequence, whatever else it attends to."""
@@ -46,8 +46,8 @@ class _Scope:
 
     by_content: dict[tuple[int, int], Origin] = field(default_factory=dict)
     kinds: set[tuple[Shape, Origin]] = field(default_factory=set)
-    norms: dict[tuple[Shape, float, float], float] = field(default_factory=dict)
-    """Of the streams, by shape and extremes. A new order of the same numbers leaves these alike."""
+    norms: dict[tuple[object, ...], float] = field(default_factory=dict)
+    """Of the streams, by their outlines."""
     residual: tuple[Shape, Origin] | None = None
 
 
@@ -131,7 +131,10 @@ class Streams:
                 origin = Stream(row.call, tuple(range(len(shape_of(log, *ids))))) if ids else None
             elif not _is_float(log, slot) or _NO_CONTENT.search(log.names[row.name]):
                 origin = None
-            elif (row.source, row.value) in returned:
+            # Where the operators within a layer have lost track, the layer itself may still tell.
+            elif (row.source, row.value) in returned and (
+                is_input or returned[row.source, row.value]
+            ):
                 origin = returned[row.source, row.value]
             elif is_input and call.parent == NONE:
                 origin = self._handed_in(slot, looks_back)
@@ -140,7 +143,7 @@ class Streams:
                 origin = self._made(slot, maker, outer if is_input else own)
             origins[slot] = origin
             if not is_input:
-                returned[row.call, row.value] = origin
+                returned[row.call, row.value] = returned[maker_of(log, slot), row.value] = origin
             if _is_float(log, slot):
                 self._add(own if is_input else outer, slot, origin)
         return origins
@@ -168,31 +171,27 @@ class Streams:
         scope.by_content[content] = "other" if is_shared else origin
         scope.kinds.add((shape, origin))
         if isinstance(origin, Stream):
-            scope.norms[_squeezed(shape), value.min, value.max] = value.norm
+            scope.norms[_outline_of(log, slot)] = value.norm
 
     def _made(self, slot: int, maker: int, scope: _Scope) -> Origin:
         """For a tensor that the code of `maker` made from what it had at hand."""
-        log, shape = self._log, shape_of(self._log, slot)
-        value = log.values[log.slots[slot].value]
-        if value.fingerprint and (value.signature, value.fingerprint) in scope.by_content:
-            return scope.by_content[value.signature, value.fingerprint]
-        norm = scope.norms.get((_squeezed(shape), value.min, value.max), math.nan)
-        is_view = any(value.fingerprint == fingerprint for _, fingerprint in scope.by_content)
-        if math.isclose(norm, value.norm, rel_tol=1e-6) and not is_view:
-            # The same numbers in another order: flipped, rolled or sorted. A cast is no such thing.
-            dtypes = {log.signatures[signature].dtype for signature, _ in scope.by_content}
-            if len(dtypes | {log.signatures[value.signature].dtype}) == 1:
-                return "other"
-        site = log.site_of(maker)
-        # A layer without sublayers is given nothing but its inputs, and keeps their leading axes.
-        is_known = not site.has_submodules and site.qualified_name.startswith("torch.nn.")
-        is_known |= site.qualified_name.startswith("transformers.")
+        log, shape, row = self._log, shape_of(self._log, slot), self._log.slots[slot]
+        value, site, is_result = log.values[row.value], log.site_of(maker), maker == row.call
+        content = value.signature, value.fingerprint
+        is_at_hand = value.fingerprint and content in scope.by_content
+        if is_at_hand and (scope.by_content[content] or not is_result):
+            return scope.by_content[content]
+        if not is_result and row.source == NONE and log.site_of(row.call).kind == "op":
+            # No operator made it, so it is a weight or a constant.
+            return None
+        if self._is_reordered(slot, scope):
+            return "other"
+        # These two libraries keep the leading axes of what they pass on. Any other code may not.
+        is_known = site.qualified_name.startswith("transformers.") or (
+            is_result and site.qualified_name.startswith("torch.nn.") and not site.has_submodules
+        )
         kinds = scope.kinds
-        if (
-            scope.residual is not None
-            and scope.residual[0] == shape
-            and maker == log.slots[slot].call
-        ):
+        if is_result and scope.residual is not None and scope.residual[0] == shape:
             kinds = {scope.residual}
         stories: set[Origin] = set()
         for before, origin in kinds:
@@ -204,15 +203,41 @@ class Streams:
         if len(stories) != 1:
             return "other" if stories or others else None
         (story,) = stories
-        if isinstance(story, Stream):
-            lengths = {shape[axis] for axis in story.axes}
-            if any(len(before) > len(story.axes) and lengths <= {*before} for before in others):
-                return "other"
-        return story
+        if not isinstance(story, Stream) or self._owns_queries(maker, shape):
+            return "other"
+        has_rival = any(_may_become(before, shape, story.axes, is_known) for before in others)
+        return "other" if has_rival else story
+
+    def _is_reordered(self, slot: int, scope: _Scope) -> bool:
+        """Whether it has a stream's numbers in another order: flipped, rolled or sorted."""
+        value = self._log.values[self._log.slots[slot].value]
+        norm = scope.norms.get(_outline_of(self._log, slot), math.nan)
+        return math.isclose(norm, value.norm, rel_tol=1e-6) and not any(
+            fingerprint == value.fingerprint for _, fingerprint in scope.by_content
+        )
+
+    def _owns_queries(self, maker: int, shape: Shape) -> bool:
+        """Whether it could be made of the module's own weight, as learned queries are."""
+        log = self._log
+        return log.site_of(maker).has_submodules and any(
+            shape_of(log, weight)[-2:] == shape[-2:]
+            and not _NO_CONTENT.search(log.names[log.slots[weight].name])
+            for weight in log.slots_of(maker, Role.PARAMETER)
+        )
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1)
+def _may_become(before: Shape, shape: Shape, axes: tuple[int, ...], is_known: bool) -> bool:
+    """Whether other data could as well have been given this shape."""
+    if math.prod(before) == math.prod(shape) or (len(before) > 2 and not is_known):
+        return True
+    return len(before) == len(shape) and all(before[axis] == shape[axis] for axis in axes)
+
+
+def _outline_of(log: Log, slot: int) -> tuple[object, ...]:
+    """What a tensor shares with its elements in any other order."""
+    value = log.values[log.slots[slot].value]
+    lengths = [length for length in shape_of(log, slot) if length != 1]
+    return *lengths, log.signatures[value.signature].dtype, value.min, value.max
 
 
 def _moved(stream: Stream, before: Shape, shape: Shape, is_known: bool) -> Origin:
