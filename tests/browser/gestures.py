@@ -37,3 +37,7 @@ def downloaded(widget, name):
     with widget.page.expect_download() as download:
         button(widget, name).click()
     return download.value.path()
+
+
+def identity_of(expression, flags=""):
+    return f"%%tracemodel run {flags}\ngiven = {expression}\ntorch.nn.Identity()(given);"

@@ -182,3 +182,39 @@ def fit(
 def regressor() -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 1))
+
+
+WORDS = ["<img src=x>", " cat", " sat", " on", " the", " mat", "\n", *map(str, range(7, 20))]
+
+
+class Attention(nn.Module):
+    """It has four heads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.softmax = nn.Softmax(-1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        heads = x.unflatten(-1, (4, 2)).transpose(1, 2)
+        scores = heads @ heads.mT
+        is_later = torch.ones(scores.shape[-2:]).triu(1).bool()
+        weights: Tensor = self.softmax(scores.masked_fill(is_later, torch.finfo().min))
+        return (weights @ heads).transpose(1, 2).flatten(2)
+
+
+class Writer(nn.Module):
+    """A language model that always goes on with the next of the `WORDS`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.attn = nn.Embedding(len(WORDS), 8), Attention()
+
+    def forward(self, ids: Tensor) -> Tensor:
+        self.attn(self.embed(ids))
+        return torch.eye(len(WORDS))[ids + 1] * 5
+
+    def generate(self, ids: Tensor, count: int) -> Tensor:
+        for _ in range(count):
+            ids = torch.cat([ids, self(ids)[:, -1:].argmax(-1)], dim=1)
+        return ids

@@ -10,15 +10,12 @@ from tests.browser.gestures import (
     button,
     downloaded,
     hover,
+    identity_of,
     materialize,
 )
 from tests.browser.models import batch
 
 pytestmark = pytest.mark.xdist_group("browser")
-
-
-def identity_of(expression, flags=""):
-    return f"%%tracemodel run {flags}\ngiven = {expression}\ntorch.nn.Identity()(given);"
 
 
 def test_materialize_hover_copy_and_download(notebook):

@@ -275,3 +275,18 @@ def test_a_wrong_tokenizer_is_refused_or_left_unused(shell):
     run = trace_of(lambda: model(ids(1, 3)), tokenizer=tokenizer_of("a", 500))
     opened, cells = tile_of(run.widget(), "ln_f", "output")
     assert "tokens" not in cells and "has 500, and the largest embedding has 64" in opened["remark"]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_comparison_has_tokens_only_if_both_runs_read_them(shell, seed):
+    model, texts = gpt2().transformer, (ids(1, 5), ids(1, 5, seed))
+    runs = [trace_of(lambda text=text: model(text), tokenizer=WORDS) for text in texts]
+    widget = tracemodel.compare(*runs).widget()
+    rows = ask(widget, "metrics", call=runs[0]["ln_f"].id, page=0)["rows"]
+    spans = {
+        side: {"axis": axis, "start": 0, "stop": 5, "cells": 9}
+        for side, axis in (("rows", 1), ("columns", 2))
+    }
+    row = next(row["row"] for row in rows if row["role"] == "output")
+    cells = ask(widget, "differenceTile", row=row, side="difference", index=[0] * 3, **spans)
+    assert cells["tokens"]["rows"] == (None if seed else words(texts[0][0]))

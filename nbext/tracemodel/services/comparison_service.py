@@ -23,6 +23,7 @@ from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name, name_within, non_finite_counts, tensor_type
 from tracemodel.services import charts, elements, pictures, protocol
 from tracemodel.services.axes import Hints, hints_of
+from tracemodel.services.labels import labelled, vocabularies_for
 from tracemodel.services.pages import Request, TreeService
 from tracemodel.services.protocol import (
     LONGEST_TEXT,
@@ -35,7 +36,9 @@ from tracemodel.services.protocol import (
     page_slice,
 )
 from tracemodel.views.jumps import Jumps
+from tracemodel.views.sequences import shape_of
 from tracemodel.views.text import Heading, flagged, sentence_of
+from tracemodel.views.tokens import Labels, Tokens
 from tracemodel.views.tree import Fold, Outline, Row, Spans
 
 if TYPE_CHECKING:
@@ -175,8 +178,30 @@ class ComparisonService(TreeService):
             held = self._held = row, _with_difference(self._tensors(row))
         tensors, window = held[1], pictures.Window.parse(**given)
         if side == "difference":
-            return pictures.difference_tile(**tensors, window=window)
+            cells = pictures.difference_tile(**tensors, window=window)
+            return labelled(cells, self._shared_labels(row, tensors[side]), tensors[side], window)
         return pictures.tile(tensors[side], window)
+
+    @cached_property
+    def _tokens(self) -> list[Tokens]:
+        noted = self._comparison._candidate._tokenizers | self._comparison._reference._tokenizers
+        vocabularies = vocabularies_for(noted)
+        return [Tokens(side.log, vocabularies) for side, _ in self._outcome.sides()]
+
+    def _shared_labels(self, row: int, shown: Tensor) -> Labels | None:
+        """The tokens on the axes, if both runs read the same ones and nothing was rearranged."""
+        ours, theirs = (
+            tokens.of_slot(slot) if shape_of(side.log, slot) == shown.shape else None
+            for tokens, (side, slot) in zip(self._tokens, self._slots(row), strict=True)
+        )
+        if ours is None or theirs is None or ours.vocabulary is not theirs.vocabulary:
+            return None
+        axes = {
+            axis: ids
+            for axis, ids in ours.axes.items()
+            if axis in theirs.axes and np.array_equal(ids, theirs.axes[axis])
+        }
+        return Labels(ours.vocabulary, axes, {})
 
     def _heading(self) -> Json:
         first, call, findings = self._first, self._opening_call(), []

@@ -41,7 +41,7 @@ class Captions:
 
     @cached_property
     def tokens(self) -> Tokens:
-        return Tokens(self._log, _vocabularies(self._tokenizers))
+        return Tokens(self._log, vocabularies_for(self._tokenizers))
 
     def overview(self, slot: Slot, tensor: Tensor) -> Json:
         if isinstance(slot, Derived):
@@ -85,7 +85,8 @@ class Captions:
         return {"rows": rows}
 
 
-def _vocabularies(noted: Mapping[str, object]) -> list[Vocabulary]:
+def vocabularies_for(noted: Mapping[str, object]) -> list[Vocabulary]:
+    """The tokenizer that a trace was given, or else those that the notebook had or has."""
     if "" in noted:
         return [] if noted[""] is None else [Vocabulary(noted[""])]
     shell, found = running_shell(), []

@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ from tracemodel.views.vocabulary import Table, Vocabulary, match
 
 _NO_TOKENS = re.compile(r"(?<![a-z])(pos|wpe)|position|type|segment|relative|bias|mask")
 """In the name of an embedding or of ids that count something else."""
+_CACHED = re.compile(r"(?!.*cross).*\.(keys|values)")
 _MOST_PROBED = 64
 
 
@@ -113,6 +115,20 @@ class Tokens:
             axes[last] = _spread(keys, [0, last], len(shape))
         return Labels(vocabulary, axes, {})
 
+    def of_cache(self, call: int, name: str, shape: Shape) -> Labels | None:
+        """For the keys or values, `[batch, heads, tokens, width]`, in a cache that `call` found."""
+        lookups, length = self._lookups_with(call), self._text_length(call)
+        if len(lookups) != 1 or length is None or len(shape) != 4 or not _CACHED.fullmatch(name):
+            return None
+        new, text = self._ids(lookups[0]), self._with_past(lookups[0], length)
+        if new is None or text is None or len(text) != shape[0]:
+            return None
+        # The layers before this call have already added the step's own tokens.
+        if shape[2] not in (length, length - new.shape[1]):
+            return None
+        axes = {2: _spread(text[:, : shape[2]], [0, 2], 4)}
+        return Labels(self._vocabulary_of(lookups[0]), axes, {1: "head", 2: "token"})
+
     # The steps of a generation
 
     @cached_property
@@ -169,7 +185,7 @@ class Tokens:
             ids = self._ids(lookup)
             if ids is None or ids.ndim != 2 or (parts and len(ids) != len(parts[0])):
                 return None
-            if not self._ends_at(lookup, missing):
+            if self._text_length(lookup) not in (None, missing):
                 return None
             parts.append(ids)
             first, missing, lookup = lookup, missing - ids.shape[1], self._previous(lookup)
@@ -182,11 +198,12 @@ class Tokens:
             past[:, parts[-1].shape[1] : -parts[0].shape[1]] = NONE
         return past
 
-    def _ends_at(self, lookup: int, length: int) -> bool:
-        """False if the model was told that these ids end a text of another length."""
-        given = self._log.values_of(self._log.root_of(lookup), Role.INPUT)
+    def _text_length(self, call: int) -> int | None:
+        """How long the text is with this step's tokens, if the model was told their positions."""
+        given = self._log.values_of(self._log.root_of(call), Role.INPUT)
         told = [given[name] for name in ("cache_position", "position_ids") if name in given]
-        return not told or self._log.values[told[0]].max + 1 == length
+        last = self._log.values[told[0]].max if told else math.nan
+        return int(last) + 1 if math.isfinite(last) else None
 
     # The kinds of tensors
 

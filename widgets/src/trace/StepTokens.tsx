@@ -24,7 +24,10 @@ export function StepTokens({ step, onStep }: { step: number; onStep: (step: numb
   const stop = rows.find((row) => row.step === step) ?? rows[0];
   return (
     <fieldset class="tm-step-tokens" aria-label="What each step read" ref={strip}>
-      <span class="tm-faint" title="What each step read, which the step before chose. Of a batch, the first row.">
+      <span
+        class="tm-faint"
+        title="What each step read, which the step before chose. Of a batch, the first row."
+      >
         Token by step
       </span>
       {rows.map((row) => (
