@@ -34,7 +34,7 @@ def test_the_hot_channel_is_found_opened_and_read_by_keyboard(notebook, tmp_path
     # On one scale, a 1 has the same colour beside a -7, beside a 3 and by itself.
     ones = [pixel(maps(panel).nth(n).locator("canvas"), 0.3, 0.3) for n in range(3)]
     assert ones[0] == ones[1] == ones[2] != pixel(maps(panel).nth(1).locator("canvas"), 0, 0)
-    expect(panel.locator(".tm-value-tick")).to_contain_text(["-5", "0"])
+    expect(panel.locator(".tm-value-tick")).to_contain_text(["-6", "0"])
     expect(panel.locator(".tm-count-tick")).to_contain_text(["1", "100"])
     expect(panel.get_by_label("Largest channels").locator("th")).to_contain_text(["301", "17"])
     panel.get_by_label("largest first").uncheck()

@@ -65,7 +65,7 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
   }
   return (
     <div class="tm-map" ref={frame}>
-      <i {...theme} />
+      <span {...theme} />
       <div class="tm-controls">
         <AxisPickers {...slicing} layout={layout} isPlain />
         <span>

@@ -62,7 +62,7 @@ export function Heatmap({ layout, distribution, cursor, load, ...slicing }: Prop
   const marks = isAcross ? outliers.map(({ index }) => index[channel] ?? 0) : [];
   return (
     <div class="tm-heatmap" ref={frame}>
-      <i {...theme} />
+      <span {...theme} />
       <Awaited fetched={fetched}>
         {tiles && grid && room > 0 && (
           <MapGrid
