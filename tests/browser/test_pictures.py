@@ -92,9 +92,14 @@ def test_an_image_is_in_colour_and_zero_follows_the_theme(notebook):
     expect(maps(panel)).to_have_count(3)
     green = maps(panel).nth(1).locator("canvas")
     assert min(pixel(green, 0.5, 0.5)) > 240
-    panel.evaluate("panel => panel.closest('.tracemodel').style.setProperty('--tm-paper', '#111')")
-    expect(panel.locator(".tm-legend i")).to_have_attribute("style", re.compile(r"\(23, 24, 28\)"))
-    assert max(pixel(green, 0.5, 0.5)) < 40
+    try:
+        notebook.command("apputils:change-theme", theme="JupyterLab Dark")
+        expect(panel.locator(".tm-legend i")).to_have_attribute("style", re.compile("23, 24, 28"))
+        assert max(pixel(green, 0.5, 0.5)) < 40
+    finally:
+        notebook.command("apputils:change-theme", theme="JupyterLab Light")
+        expect(notebook.page.locator("body")).to_have_attribute("data-jp-theme-light", "true")
+        expect(notebook.page.locator("#jupyterlab-splash")).to_have_count(0)
 
 
 def test_tokens_label_steps_heads_masks_and_logits_and_stay_text(notebook):

@@ -221,6 +221,23 @@ def test_ids_positions_and_top_tokens_reach_the_picture(shell):
     assert not widget._screen["generates"]
 
 
+def test_fused_attention_and_the_cache_have_tokens_too(shell):
+    model = gpt2(attn_implementation="sdpa")
+    with tracemodel.trace(tokenizer=WORDS) as run:
+        text = words(model.generate(ids(1, 3), max_new_tokens=3, do_sample=True)[0])
+    call = run["transformer.h.1.attn", 2]
+
+    def along(axis, name, length):
+        rows = {"axis": axis, "start": 0, "stop": length, "cells": 9}
+        columns = {"axis": 1, "start": 0, "stop": 4, "cells": 9}
+        window = {"index": [0] * 4, "rows": rows, "columns": columns}
+        return ask(run.widget(), "tile", slot=[call.id, name], **window)["tokens"]["rows"]
+
+    assert along(3, None, 5) == text[:5]
+    for name, tensor in call.cache.items():
+        assert along(2, name, tensor.shape[2]) == text[: 5 if ".0." in name else 4]
+
+
 def test_a_hidden_state_as_wide_as_the_vocabulary_is_no_logits(shell):
     model = gpt2(n_embd=SIZE).transformer
     widget = trace_of(lambda: model(ids(1, 5)), tokenizer=WORDS).widget()

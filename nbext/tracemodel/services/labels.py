@@ -44,25 +44,27 @@ class Captions:
         return Tokens(self._log, vocabularies_for(self._tokenizers))
 
     def overview(self, slot: Slot, tensor: Tensor) -> Json:
+        labels = self._labels(slot, tensor)
         if isinstance(slot, Derived):
             names = attention_names(tensor.ndim) if slot.name is None else {}
-            return pictures.overview(tensor, Hints(in_attention=True, names=names))
-        hints, labels = hints_of(self._log, slot), self.tokens.of_slot(slot)
-        hints = hints._replace(
-            names={**hints.names, **(labels.names if labels else {})},
+            hints = Hints(in_attention=True, names=names)
+        else:
             # As in the tree, -Inf is a mask in any run that has no finding about it.
-            masks_infinity=not self._has_overflow or looks_like_mask(self._log, slot),
-        )
+            is_mask = not self._has_overflow or looks_like_mask(self._log, slot)
+            hints = hints_of(self._log, slot)._replace(masks_infinity=is_mask)
+        hints = hints._replace(names={**hints.names, **(labels.names if labels else {})})
         reply = pictures.overview(tensor, hints)
         return {**reply, "remark": reply["remark"] or ("" if labels else self.tokens.remark)}
 
     def tile(self, slot: Slot, window: Window, tensor: Tensor) -> Binary:
-        labels = None
+        return labelled(pictures.tile(tensor, window), self._labels(slot, tensor), tensor, window)
+
+    def _labels(self, slot: Slot, tensor: Tensor) -> Labels | None:
         if isinstance(slot, int):
-            labels = self.tokens.of_slot(slot)
-        elif slot.name is None:
-            labels = self.tokens.of_attention(slot.call, tuple(tensor.shape))
-        return labelled(pictures.tile(tensor, window), labels, tensor, window)
+            return self.tokens.of_slot(slot)
+        if slot.name is None:
+            return self.tokens.of_attention(slot.call, tuple(tensor.shape))
+        return self.tokens.of_cache(slot.call, slot.name, tuple(tensor.shape))
 
     def steps(self, page: int) -> Json:
         """What each step of a generation read: a token, or the end of a prompt.

@@ -52,7 +52,7 @@ export function coloursFor(extent: Extent, wantsLogarithm: boolean | null, dark:
   const hasOutliers = largest > OUTLIER_RATIO * typical;
   const logarithmic = wantsLogarithm ?? hasOutliers;
   // The bulk stays pale beside outliers. Without any, the user is asking to see the small values.
-  const knee = hasOutliers ? typical / 2 : typical / 30;
+  const knee = typical * (hasOutliers ? Math.min(4, (largest / typical / 100) ** 0.4) : 1 / 30);
   // Dividing first keeps the difference of two huge values finite.
   const bend = (value: number) =>
     logarithmic ? Math.asinh(clamp(value / knee, -1e300, 1e300)) : value / largest;

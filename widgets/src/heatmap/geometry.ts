@@ -80,7 +80,7 @@ export function ticksOf(edge: Edge, length: number, isAcross: boolean): number[]
     return Array.from({ length: sizeOf(edge) }, (_, n) => edge.start + n);
   }
   const count = length / (edge.tokens ? 1.6 * pitch : Math.max(2 * pitch, isAcross ? 44 : 30));
-  const ticks = scaleLinear([edge.start, edge.stop], [0, 1]).ticks(Math.max(1, count));
+  const ticks = scaleLinear([edge.start, edge.stop], [0, 1]).ticks(Math.max(2, count));
   const inside = ticks.filter((tick) => Number.isInteger(tick) && holds(edge, tick));
   return inside.length ? inside : [edge.start];
 }

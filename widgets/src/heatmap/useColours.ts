@@ -18,7 +18,8 @@ export type Colouring = ReturnType<typeof useColours>;
 
 /**
  * Whether the page is dark. Put the props on an empty element. No host announces a new theme, but
- * the styles give that element a transition of its colour, whose end is an event.
+ * the styles give that element a transition of its colour, whose end is an event. JupyterLab hides
+ * the page meanwhile, which prevents a transition but starts an animation again.
  */
 export function useDark() {
   const ref = useRef<HTMLElement>(null);
@@ -27,5 +28,5 @@ export function useDark() {
     if (ref.current) setDark(rgb(getComputedStyle(ref.current).color).g < 110);
   }
   useLayoutEffect(look, []);
-  return [dark, { ref, class: "tm-theme", onTransitionEnd: look }] as const;
+  return [dark, { ref, class: "tm-theme", onTransitionEnd: look, onAnimationEnd: look }] as const;
 }
