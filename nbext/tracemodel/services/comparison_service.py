@@ -159,6 +159,10 @@ class ComparisonService(TreeService):
         slot = int(self._outcome.rows["reference"][row])
         is_rearranged = tensors["reference"].shape != tensors["candidate"].shape
         hints = Hints() if is_rearranged else hints_of(self.log, slot)
+        # -Inf is a mask only if neither run has a finding about such values.
+        runs = self._comparison._reference, self._comparison._candidate
+        kinds = {finding.kind for run in runs for finding in run._run.verdict().findings}
+        hints = hints._replace(masks_infinity="nonfinite" not in kinds)
         reply = {side: pictures.overview(shown[side], hints) for side in tensors}
         self._held = row, shown
         return (

@@ -2,6 +2,7 @@ import { useMemo, useState } from "preact/hooks";
 import { Link } from "../components/Link";
 import { AxisPickers } from "../heatmap/AxisPickers";
 import { extentOf } from "../heatmap/colours";
+import { leftGutter } from "../heatmap/geometry";
 import { HeatCanvas, useCursor } from "../heatmap/HeatCanvas";
 import { Legend } from "../heatmap/Legend";
 import { Awaited } from "../heatmap/Plot";
@@ -32,7 +33,7 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
   const cursor = useCursor();
   const [frame, width] = useWidth<HTMLDivElement>();
   const floors = [reference, candidate].flatMap(({ histogram }) => histogram?.floor ?? []);
-  const floor = floors.length ? Math.max(...floors.map(Number)) : null;
+  const floor = floors.sort((a, b) => Number(a) - Number(b)).at(-1) ?? null;
   const fetched = useTiles(shape, slice, floor, load);
   const tile = fetched.value?.[0];
   const [both, own] = useMemo(() => {
@@ -42,14 +43,17 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
   const [dark, theme] = useDark();
   const [shared, apart] = [useColours(both, dark), useColours(own, dark)];
   const slicing = { shape, slice, onChange };
-  const room = Math.floor((width - 2 * GAP) / 3);
+  const gutter = tile ? leftGutter(tile.rows) : 0;
+  const room = Math.floor((width - 2 * GAP - gutter) / 3);
   const map = (title: string, plane: number, colouring: Colouring) => (
     <figure class="tm-heatmap" aria-label={title}>
       <figcaption>{title}</figcaption>
       {tile && room > 0 && (
         <HeatCanvas
           {...slicing}
-          {...{ tile, plane, room, cursor }}
+          {...{ tile, plane, cursor }}
+          room={plane === REFERENCE ? gutter + room : room}
+          sharesRows={plane !== REFERENCE}
           stale={fetched.stale}
           colours={colouring.colours}
         />
@@ -79,7 +83,7 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
         <ZoomButtons {...slicing} />
       </div>
       <Awaited fetched={fetched}>
-        <div class="tm-maps">
+        <div class="tm-maps" style={{ "--tm-first": `${gutter + room}px` }}>
           {map("reference", REFERENCE, shared)}
           {map("candidate", CANDIDATE, shared)}
           {map("candidate − reference", DIFFERENCE, apart)}

@@ -25,6 +25,8 @@ interface Props extends Slicing {
   cursor: Cursor;
   /** Columns to point out, the most notable first. */
   marks?: number[];
+  /** The map on its left has the ticks of the rows. */
+  sharesRows?: boolean;
 }
 
 const ARROWS: Record<string, [number, number]> = {
@@ -38,7 +40,7 @@ const RIGHT_MARGIN = 12;
 /** Two axes of a tensor. Dragging zooms in. The pointer or the arrow keys read an element. */
 export function HeatCanvas(props: Props) {
   const { shape, slice, onChange, plane, colours, cursor } = props;
-  const left = leftGutter(props.tile.rows);
+  const left = props.sharesRows ? 0 : leftGutter(props.tile.rows);
   const size = mapSize(props.tile, Math.max(40, props.room - left - RIGHT_MARGIN));
   const tile = useMemo(
     () => props.tile.within(size.height, size.width),
@@ -103,6 +105,7 @@ export function HeatCanvas(props: Props) {
       <div style={{ padding }}>
         <Plot
           {...{ tile, plane, colours, size }}
+          ticks={props.sharesRows ? { rows: false, columns: true } : undefined}
           canvas={{
             tabIndex: 0,
             "aria-label": "Heatmap. The arrow keys read its elements, and plus and minus zoom.",

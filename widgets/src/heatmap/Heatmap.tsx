@@ -35,7 +35,7 @@ export function Heatmap({ layout, distribution, cursor, load, ...slicing }: Prop
   const extent = useMemo(() => {
     if (!isLocal || !tiles) return counts.some(Boolean) ? distribution : null;
     const planes = tiles.flatMap((tile) => tile.reply.kinds.map((_, n) => tile.values(n)));
-    return extentOf(planes, floor === null ? null : Number(floor));
+    return extentOf(planes, floor);
   }, [isLocal && tiles, distribution]);
   const [dark, theme] = useDark();
   const colouring = useColours(extent, dark);

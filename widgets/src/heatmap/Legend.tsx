@@ -11,12 +11,14 @@ export function Legend({
 }: Colouring & { isImage?: boolean }) {
   if (isEmpty) return null;
   const { low, high, ramp, shareOf } = colours;
+  // Three digits would make the ends of a narrow range look equal.
+  const written = low < high && brief(low) === brief(high) ? String : brief;
   const stops = isImage ? ["#000", "#fff"] : ramp;
   return (
     <>
       <span class="tm-legend">
         {isImage && "red, green and blue, each from "}
-        {brief(low)}
+        {written(low)}
         <i style={{ background: `linear-gradient(to right, ${stops.join(", ")})` }}>
           {(isImage ? [] : innerTicks(colours)).map((tick) => (
             <span key={tick} style={{ left: `${100 * shareOf(tick)}%` }}>
@@ -24,7 +26,7 @@ export function Legend({
             </span>
           ))}
         </i>
-        {brief(high)}
+        {written(high)}
       </span>
       {!isImage && (
         <Checkbox

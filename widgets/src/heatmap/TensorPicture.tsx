@@ -85,7 +85,7 @@ function Picture({ shape, layout, distribution, load, actionsFor }: Drawable) {
         <div>
           {top && (
             <p class="tm-largest">
-              Largest magnitude <strong>{brief(top.value)}</strong> at {closeUp(top.index)}
+              Largest element <strong>{brief(top.value)}</strong> at {closeUp(top.index)}
             </p>
           )}
           {top && channel !== null && isRanked && /^(channel|head)$/.test(noun) && (

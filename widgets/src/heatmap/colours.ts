@@ -1,7 +1,7 @@
 import { type RGBColor, rgb } from "d3-color";
 import { scaleLinear } from "d3-scale";
 import { clamp } from "../format";
-import type { Distribution } from "../protocol";
+import type { Distribution, Figure } from "../protocol";
 
 /** What a scale of colours has to span. */
 export type Extent = Pick<Distribution, "low" | "high" | "typical">;
@@ -36,9 +36,11 @@ const ON_DARK = scaleLinear(
 );
 
 /** The extent of the values that are finite and above `floor`, if there are any. */
-export function extentOf(planes: Float64Array[], floor: number | null): Extent | null {
+export function extentOf(planes: Float64Array[], floor: Figure): Extent | null {
   const all = Float64Array.from(planes.flatMap((values) => Array.from(values)));
-  const values = all.filter((value) => value < Infinity && value > (floor ?? -Infinity)).sort();
+  const values = all
+    .filter((value) => value < Infinity && value > Number(floor ?? -Infinity))
+    .sort();
   const sizes = values.map(Math.abs).filter((size) => size > 0);
   const typical = sizes.sort()[Math.floor(0.9 * (sizes.length - 1))] ?? 1;
   return values.length ? { low: values[0] ?? 0, high: values.at(-1) ?? 0, typical } : null;
