@@ -233,6 +233,18 @@ def test_look_alikes_of_leaks():
     assert "batch" in checked(torch.jit.script(nn.Sequential(nn.BatchNorm1d(7))), x).passed
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_half_precision_within_a_float32_model_is_no_fault(autocasts):
+    def project(m, x, mask):
+        # As a kernel that rounds otherwise at another length.
+        x = x * (1 + 2e-5 * x.shape[1])
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+            return m.a(x if autocasts else x.bfloat16().float()).float()
+
+    report = checked(Model(project, a=nn.Linear(64, 64)), torch.randn(3, 7, 64), mask=RIGHT)
+    assert report.passed == ["batch", "causal", "padding", "determinism"]
+
+
 def test_a_convolution_is_causal_if_asked():
     centred = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 3, padding=1))
     x = torch.randn(2, 4, 9)

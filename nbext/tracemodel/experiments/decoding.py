@@ -113,12 +113,11 @@ class Decoding:
     def _steady_steps(self) -> tuple[list[Bench], list[Omission]]:
         """A cache that was filled in half precision or under dropout has to be filled anew."""
         steps = [self.first]
-        if not (self.first.has_halves or self.first.flags & CallFlag.TRAINING):
+        if not (any(self.first.precision) or self.first.flags & CallFlag.TRAINING):
             return self.steps, []
         reason = "only so many are run again in float32"
         for number, recorded in enumerate(self.steps[1:_MOST_REFILLED], start=1):
             bench = recorded.at(recorded.row)
-            bench.is_coarse = self.first.is_coarse
             bench.cache = steps[-1].left_behind()
             if not self._is_passed_on(bench.cache, number):
                 reason = _REORDERED.format(_number(bench))

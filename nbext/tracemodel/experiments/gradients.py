@@ -61,6 +61,7 @@ class _Test:
         floats = [n for n, item in enumerate(args) if _is_float(item) and item.numel()]
         self._required = [n for n in floats if args[n].requires_grad]
         self.positions = self._required or floats
+        self.has_compared = False
 
     def error(self, position: int) -> float | None:
         """How far the backward pass is off for this input, or `None` if it is right."""
@@ -84,6 +85,8 @@ class _Test:
         # An input that is meant to be constant gets none.
         if not (self._required or gradient.any()):
             return None
+
+        self.has_compared = True
 
         def flat(at: Tensor) -> Tensor:
             results = self._outputs(position, at)
@@ -232,6 +235,8 @@ class _Tester:
             except Exception as error:
                 failure = f"{type(error).__name__}: {first_line(error)}"
                 continue
+            if not test.has_compared:
+                raise _Untested("it gives no gradient, and none is asked of it")
             wrong = {position: error for position, error in errors.items() if error is not None}
             if wrong and _DELIBERATE.search(function.__name__):
                 raise _Untested("its name says that it is a straight-through estimator")

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -110,6 +110,8 @@ class Run:
         """In the order in which they returned."""
         self.drawn: tuple[str, ...] = ()
         """The random generators that it used."""
+        self.has_halves = False
+        """Whether an operator gave a result in half precision."""
         self._keep, self._focus = keep, focus
         self._running = WeakKeyDictionary[RunningCall, Node]()
         self._counts = Counter[object]()
@@ -230,6 +232,13 @@ class Variation(NamedTuple):
     """The model is put in eval mode first."""
 
 
+class Precision(NamedTuple):
+    widens: bool
+    """Whether the runs turn half precision to float32."""
+    is_coarse: bool
+    """Whether they round to half precision all the same."""
+
+
 class Bench:
     """One recorded step, and the runs of it that the checks share."""
 
@@ -302,6 +311,7 @@ class Bench:
     def at(self, row: int) -> Bench:
         """The same model at another step."""
         other = Bench(self.recording, row, self.tick)
+        other.precision = self.precision
         other._unwritten, other._backed_up = self._unwritten, self._backed_up
         return other
 
@@ -311,21 +321,27 @@ class Bench:
         return self.run(Variation())
 
     @cached_property
-    def is_coarse(self) -> bool:
-        """Whether the runs are in half precision, as the model does not run in float32."""
-        try:
-            if self.has_halves:
-                run = self.on_step(lambda step: self._run(step, Variation(), Run(), widens=True))
-                self._runs[False, ROOT] = run
-        except RunFailed:
+    def precision(self) -> Precision:
+        """Only a run shows a layer that casts to half precision, or fails in float32."""
+        for widens in dict.fromkeys((self.has_halves, True)):
             self._statistics.clear()
-            return True
-        return False
+            action = partial(self._run, variation=Variation(), run=Run(), widens=widens)
+            try:
+                run = self._runs[False, ROOT] = self._on_step_again(action, in_eval=False)
+            except RunFailed:
+                if not widens:
+                    raise
+                self._statistics.clear()
+                self._runs.clear()
+                return Precision(widens=False, is_coarse=True)
+            if not run.has_halves:
+                break
+        return Precision(widens, run.has_halves)
 
     def run(
         self, variation: Variation, keep: Collection[Key] = (ROOT,), focus: Key | None = None
     ) -> Run:
-        widens = self.has_halves and not self.is_coarse
+        widens = self.precision.widens
         is_shared = not (variation.inputs or variation.before_exit or focus)
         if is_shared and (known := self._runs.get((variation.in_eval, *keep))):
             return known
@@ -348,7 +364,7 @@ class Bench:
             self._run(step, Variation(in_eval=True), Run(()), widens)
             return _copies(state_of(step))
 
-        widens = self.has_halves and not self.is_coarse
+        widens = self.precision.widens
         fingerprints = self._on_step_again(as_recorded, in_eval=False)
         tensors = self._on_step_again(steadily, in_eval=True)
         return {fingerprints[name]: tensors[name] for name in fingerprints.keys() & tensors.keys()}
@@ -371,6 +387,7 @@ class Bench:
         with Steady(widens, self._statistics, self.norms) as mode:
             run.watch(step, variation.before_exit)
         run.drawn += ("own",) * mode.has_generator
+        run.has_halves = mode.has_halves
         return run
 
     def _replace_inputs(self, arguments: Arguments, inputs: Mapping[str, Tensor]) -> None:
@@ -431,7 +448,7 @@ class Steady(TorchFunctionMode):
         self, widens: bool, statistics: list[tuple[Tensor, Tensor]], norms: dict[str, None]
     ) -> None:
         super().__init__()
-        self.has_generator = False
+        self.has_generator = self.has_halves = False
         self._widens, self._statistics, self._norms = widens, statistics, norms
         self._norm_calls = 0
 
@@ -462,7 +479,10 @@ class Steady(TorchFunctionMode):
         if is_pooling and running is not None and getattr(running.subject, "training", False):
             self._norms[dotted(*running.note)] = None
             args, kwargs["training"] = (args[0], *self._statistics_of(args[0])), False
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        with no_function_modes():
+            self.has_halves |= type(result) is Tensor and result.dtype in HALVES
+        return result
 
     def _statistics_of(self, batch: Tensor) -> tuple[Tensor, Tensor]:
         if self._norm_calls == len(self._statistics):

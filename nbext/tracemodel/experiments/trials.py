@@ -20,8 +20,8 @@ _SURELY_NO_ROUNDING = 2**-4
 
 
 def tolerance_of(bench: Bench, *, same_shapes: bool) -> float:
-    if bench.is_coarse:
-        return _HALF
+    if bench.precision.is_coarse:
+        return 0.0 if same_shapes else _HALF
     if bench.flags & (CallFlag.TF32_MATMUL | CallFlag.TF32_CUDNN):
         return _SAME_SHAPES if same_shapes and not _has_experts(bench) else _TF32
     return _SAME_SHAPES if same_shapes else _OTHER_SHAPES
@@ -105,7 +105,7 @@ class Trial:
 
     def culprit(self, error: float) -> Culprit:
         """For an `error` that is over the tolerance."""
-        if not self.bench.is_coarse:
+        if not self.bench.precision.is_coarse:
             # The fault may be smaller where it is made than where it was seen.
             allowed = tolerance_of(self.bench, same_shapes=self.same_shapes)
             return locate(self.runs, self.view, max(min(error, allowed) / 10, 3e-6), self.probe.key)
