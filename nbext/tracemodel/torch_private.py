@@ -451,10 +451,9 @@ def compiler_keeper() -> Callable[[], None]:
     """
     dynamo: Any = importlib.import_module("torch._dynamo")
     codes, profile = dynamo.convert_frame.input_codes, dynamo.pgo
-    count, shapes = len(codes.seen), profile._CODE_STATE
-    counters = copy.deepcopy(dynamo.utils.counters)
+    count, counters = len(codes.seen), copy.deepcopy(dynamo.utils.counters)
     # From the shapes that it has seen, it learns which to make dynamic.
-    profile._CODE_STATE = None
+    shapes = copy.deepcopy(profile._CODE_STATE)
 
     def forget() -> None:
         profile._CODE_STATE = shapes

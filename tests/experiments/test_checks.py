@@ -144,9 +144,9 @@ class Attention(nn.Module):
         self.embed, self.qkv = nn.Embedding(100, 8), nn.Linear(8, 24)
         self.reach, self.is_causal = reach, is_causal
 
-    def forward(self, ids, past=None):
+    def forward(self, ids, earlier=None):
         q, k, v = self.qkv(self.embed(ids)).chunk(3, -1)
-        k, v = (torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)) if past else (k, v)
+        k, v = (torch.cat([earlier[0], k], 1), torch.cat([earlier[1], v], 1)) if earlier else (k, v)
         if self.is_causal:
             return F.scaled_dot_product_attention(q, k, v, is_causal=True), (k, v)
         seen = torch.ones(q.shape[1], k.shape[1]).tril(k.shape[1] - q.shape[1] + self.reach)
@@ -156,14 +156,48 @@ class Attention(nn.Module):
 def test_attention_by_hand():
     def decoded(model):
         with tracemodel.trace() as run:
-            past = model(IDS[:, :4])[1]
+            earlier = model(IDS[:, :4])[1]
             for position in range(4, 7):
-                past = model(IDS[:, position : position + 1], past)[1]
+                earlier = model(IDS[:, position : position + 1], earlier)[1]
         return run.check()
 
     assert decoded(Attention()).passed == ["batch", "causal", "determinism"]
     assert_found(decoded(Attention(is_causal=True)), "causal", "", "1 query and 5 keys")
     assert_found(checked(Attention(reach=1), IDS), "causal", "", "before the softmax")
+
+
+class Keeping(nn.Module):
+    """It keeps its cache itself, beside a table of positions that is called one too."""
+
+    def __init__(self, counts_on):
+        super().__init__()
+        self.embed, self.counts_on, self.position_cache = nn.Embedding(100, 8), counts_on, None
+        self.register_buffer("kv_cache", torch.zeros(3, 9, 8))
+
+    def forward(self, ids, start_pos=None):
+        if self.position_cache is None:
+            self.position_cache = torch.arange(9.0)[:, None].sin()
+        first, length = start_pos or 0, ids.shape[1]
+        h = keys = self.embed(ids) + self.position_cache[first * self.counts_on :][:length]
+        if start_pos is not None:
+            self.kv_cache[:, first : first + length] = h
+            keys = self.kv_cache[:, : first + length]
+        return F.scaled_dot_product_attention(h, keys, keys, is_causal=length > 1)
+
+
+@torch.no_grad()
+def test_a_cache_that_the_model_keeps():
+    def decoded(model, spans):
+        with tracemodel.trace() as run:
+            for start, end in spans:
+                model(IDS[:, start:end], start)
+        return run.check("causal")
+
+    twice = [(0, 2), (2, 3), (0, 4), (4, 5), (5, 6)]
+    assert "steps 2 to 4 with the cache" in str(decoded(Keeping(True), twice))
+    assert_found(decoded(Keeping(False), twice), "causal", "", "go on from the cache's length")
+    for unrelated in ([(0, 5), (0, 3)], [(None, 5), (None, 1)]):
+        assert not decoded(Keeping(True), unrelated).findings
 
 
 def test_the_batch_axis_is_told_or_the_check_is_skipped():

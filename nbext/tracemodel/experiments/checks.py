@@ -18,7 +18,7 @@ from tracemodel.experiments.runs import Bench, Skipped
 from tracemodel.experiments.steps import NotReproduced, reproduce, rows_of_step
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.schema import NONE
-from tracemodel.log.wording import failure_text, progress
+from tracemodel.log.wording import progress
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals
@@ -104,8 +104,8 @@ class _Subject:
         try:
             if failure is not None and not failure.interrupt:
                 raise ReplayError(
-                    f"{bench.name} raised {failure_text(failure).partition(chr(10))[0]}, so it has "
-                    "no result to check. Choose an earlier step, or fix that first."
+                    f"The call of {bench.name} raised {failure.type}, so there is no result. "
+                    "Choose an earlier step, or fix that first."
                 )
             reproduce(bench.recording, bench.row)
         except ReplayError as refusal:

@@ -7,6 +7,7 @@ once, is the run without a cache.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -15,15 +16,16 @@ from torch import Tensor
 
 from tracemodel.capture.modules import forward_parameters
 from tracemodel.experiments.causes import describe, why_cache_differs
-from tracemodel.experiments.inputs import CACHE, POSITIONS, STATE, Inputs
+from tracemodel.experiments.inputs import CACHE, POSITIONS, STATE, Inputs, other_values
 from tracemodel.experiments.locate import Fault, Omission, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
 from tracemodel.experiments.steps import outermost_rows, reproduce
 from tracemodel.experiments.trials import Probe, Trial
 from tracemodel.log.errors import ReplayError
-from tracemodel.log.schema import CallFlag
+from tracemodel.log.schema import CallFlag, Role
 from tracemodel.measure.tensors import fingerprint_of
-from tracemodel.replay.rerun import Replay
+from tracemodel.replay.arguments import is_within
+from tracemodel.replay.rerun import Replay, rerun
 from tracemodel.replay.state import held_by
 
 _MOST_REFILLED = 9
@@ -37,37 +39,65 @@ class Decoding:
     name: str
     """The input that holds the new positions."""
     axis: int
+    state: list[str]
+    """The arguments that carry the cache. With none, the model keeps it."""
 
     @classmethod
     def up_to(cls, last: Bench) -> Decoding | None:
         """`None` if the step does not go on from an earlier one."""
-        if not _has_cache(last, is_loose=True):
+        state = _state_arguments(last)
+        kept = (".".join(key) for history, _ in last.snapshot.states for key in history.changed)
+        if not (state or any(map(CACHE.search, kept))):
             return None
         try:
             inputs = Inputs(last)
             names = list(filter(inputs.is_decoders, inputs.sequences)) or inputs.sequences
+            if not names or (axis := inputs.sequence_axis(names[0])) is None:
+                return None
+            decoding = cls([last], names[0], axis, state)
+            decoding._add_earlier_steps()
+            return decoding if len(decoding.steps) > 1 and decoding._has_cache() else None
         except Skipped:
             return None
-        if not names or (axis := inputs.sequence_axis(names[0])) is None:
-            return None
-        recording, decoding = last.recording, cls([last], names[0], axis)
-        earlier = [
-            recording.snapshot_of(row) for row in outermost_rows(recording) if row < last.row
-        ]
-        for snapshot in reversed(earlier):
-            if snapshot.site != last.snapshot.site:
+
+    def _add_earlier_steps(self) -> None:
+        """Back to a longer input, which is the prompt, or to a step that is given no cache."""
+        last = self.steps[-1]
+        recording = last.recording
+        for row in reversed(outermost_rows(recording)):
+            site = recording.snapshots[recording.snapshot_numbers[row]].site
+            if row >= last.row or site != last.snapshot.site:
                 continue
-            bench = last.at(snapshot.first_row)
-            if not decoding._goes_before(bench):
-                break
-            decoding.steps.insert(0, bench)
-            if decoding._length(bench) > decoding._length(last):
-                break
-            if not _has_cache(bench, is_loose=True):
-                break
-        has_prompt = decoding._length(decoding.steps[0]) > decoding._length(last)
-        is_decoding = len(decoding.steps) > 1 and (has_prompt or _has_cache(last, is_loose=False))
-        return decoding if is_decoding else None
+            if not self._goes_before(bench := last.at(row)):
+                return
+            self.steps.insert(0, bench)
+            is_prompt = self._length(bench) > self._length(last)
+            if is_prompt or (self.state and not _state_arguments(bench)):
+                return
+
+    def _has_cache(self) -> bool:
+        """Other state is passed on too, and for it one long step need not equal several."""
+        first, last = self.steps[0], self.steps[-1]
+        if self.state:
+            named = last.arguments.named()
+            is_named = any(_is_cache(name, named[name]) for name in self.state)
+            return is_named or self._length(first) > self._length(last)
+        has_offset = any(map(POSITIONS.search, last.arguments.named()))
+        if not (self._length(last) == 1 or has_offset):
+            return False
+
+        def kept(step: Replay, *, varies: bool) -> set[int]:
+            if varies:
+                tensor = last.inputs[self.name]
+                step.arguments.replace(self.name, other_values(tensor).to(tensor.device))
+            with suppress(Exception):
+                rerun(step, lambda call: None)
+            held = held_by(step.subject.named_modules()).items()
+            caches = {name: item for name, item in held if CACHE.search(name)}
+            return set(map(fingerprint_of, tensors_within(caches=caches).values()))
+
+        # A table of position encodings may be called a cache too, but holds nothing of the input.
+        return last.on_step(partial(kept, varies=False)) != last.on_step(partial(kept, varies=True))
 
     @cached_property
     def first(self) -> Bench:
@@ -98,7 +128,7 @@ class Decoding:
             raise Skipped(_REORDERED.format(_number(bench)))
         culprit = trial.culprit(error)
         total = sum(map(self._length, self.steps[: bad + 1]))
-        mended = [name for name in bench.inputs if self._stands_still(name, bad)]
+        mended = [name for name in bench.inputs if _stands_still(name, steps[good], bench)]
         return describe(
             bench,
             culprit,
@@ -137,11 +167,15 @@ class Decoding:
         if ours is None or ours.dim() != theirs.dim():
             return False
         sizes = enumerate(zip(ours.shape, theirs.shape, strict=True))
-        # A counter such as `start_pos` falls when another sequence begins.
-        before, after = bench.arguments.named(), later.arguments.named()
-        counters = (name for name in before if type(before[name]) is type(after.get(name)) is int)
-        return all(a == b or axis == self.axis for axis, (a, b) in sizes) and all(
-            before[name] <= after[name] for name in counters if POSITIONS.search(name)
+        is_alike = all(a == b or axis == self.axis for axis, (a, b) in sizes)
+        return is_alike and (bool(self.state) or not self._starts_anew(bench, later))
+
+    def _starts_anew(self, before: Bench, after: Bench) -> bool:
+        """A model that keeps its own cache begins another sequence by going back."""
+        then, now = before.arguments.named(), after.arguments.named()
+        counters = (name for name in now if type(then.get(name)) is type(now[name]) is int)
+        return any(now[name] <= then[name] for name in counters if POSITIONS.search(name)) or any(
+            _stands_still(name, before, after) for name in after.inputs
         )
 
     def _error(self, trial: Trial) -> float:
@@ -156,7 +190,8 @@ class Decoding:
         cached = Variation(in_eval=True)
         if bench.run(cached).drawn:
             raise Skipped("the model draws random numbers in eval mode")
-        joined = {name: self._joined(name, steps) for name in first.inputs if _is_new(name, first)}
+        brought = (name for name in first.inputs if not is_within(name, self.state))
+        joined = {name: self._joined(name, steps) for name in brought}
         # A result that is pooled over the new positions is another without the cache.
         probe = Probe.of(bench.run(cached), lambda shape: new == 1 or new in shape[:-1])
         if probe is None:
@@ -179,9 +214,8 @@ class Decoding:
             if sizes == lengths and POSITIONS.search(name):
                 for number in range(1, len(parts)):
                     # Positions that start anew at each step are the fault, not the reference.
-                    behind = parts[number - 1].narrow(axis, -1, 1) - parts[number].narrow(
-                        axis, 0, 1
-                    )
+                    latest = parts[number - 1].narrow(axis, -1, 1)
+                    behind = latest - parts[number].narrow(axis, 0, 1)
                     if (behind >= 0).all():
                         parts[number] = parts[number] + behind + 1
                 return torch.cat(parts, axis)
@@ -197,24 +231,15 @@ class Decoding:
             raise Skipped(f"it cannot be told what {name} would be without the cache")
         return first
 
-    def _stands_still(self, name: str, step: int) -> bool:
-        before, now = (self.steps[number].inputs.get(name) for number in (step - 1, step))
-        if not POSITIONS.search(name) or before is None or now is None or not now.dim():
-            return False
-        return bool((now[..., 0] <= before[..., -1]).all())
-
     def _is_passed_on(self, left: dict[int, Tensor], number: int) -> bool:
         """Whether that step is given its cache as the step before `left` it."""
         bench = self.steps[number]
-        passed = {name: item for name, item in bench.arguments.named().items() if _is_state(name)}
+        passed = [bench.arguments.named().get(name) for name in self.state]
 
         def given(step: Replay) -> set[int]:
             tensors = tensors_within(passed=passed, model=held_by(step.subject.named_modules()))
             return {fingerprint_of(t) for t in tensors.values() if t.is_floating_point()}
 
-        # A model that keeps its own cache begins another sequence by going back.
-        if not passed and any(self._stands_still(name, number) for name in bench.inputs):
-            return False
         return bench.on_step(given) <= left.keys()
 
 
@@ -227,26 +252,37 @@ def _number(bench: Bench) -> int:
     return bench.log.calls[bench.row].step
 
 
-def _is_state(name: str) -> bool:
-    return bool((CACHE.search(name) or STATE.search(name)) and not POSITIONS.search(name))
+def _stands_still(name: str, earlier: Bench, later: Bench) -> bool:
+    """Whether the input holds positions, and these do not go on from the earlier step's."""
+    before, now = earlier.inputs.get(name), later.inputs.get(name)
+    if not POSITIONS.search(name) or before is None or now is None or not now.dim():
+        return False
+    return bool((now[..., 0] <= before[..., -1]).all())
 
 
-def _is_new(name: str, bench: Bench) -> bool:
-    """Whether the input is one that each step brings, as opposed to its cache."""
-    return name == next(iter(bench.inputs)) or not _is_state(name.partition(".")[0])
+def _is_cache(name: str, item: object) -> bool:
+    return bool(CACHE.search(name)) or "Cache" in type(item).__name__
 
 
-def _has_cache(bench: Bench, *, is_loose: bool) -> bool:
-    """Whether it is given a filled cache, or its model keeps one. `is_loose` admits any state."""
-    first, is_cache = next(iter(bench.inputs), None), _is_state if is_loose else CACHE.search
-    passed = {
-        name: item
+def _state_arguments(bench: Bench) -> list[str]:
+    """Those that hold tensors, and are named as state or were returned by an earlier step."""
+    log, recording, returned = bench.log, bench.recording, set()
+    for slot in log.slots_of(bench.row, Role.INPUT):
+        source, numbers = log.slots[slot].source, recording.snapshot_numbers
+        maker = recording.snapshots.get(numbers[source]) if 0 <= source < len(numbers) else None
+        if maker is None or not maker.site == bench.snapshot.site == log.calls[bench.row].site:
+            continue
+        # A decoder hands its encoder's result back as it got it.
+        if log.slots[slot].value not in log.values_of(maker.first_row, Role.INPUT).values():
+            returned.add(log.names[log.slots[slot].name].partition(".")[0])
+    main = next(iter(bench.inputs), None)
+    return [
+        name
         for name, item in bench.arguments.named().items()
-        if name != first and is_cache(name) and not POSITIONS.search(name)
-    }
-    kept = (".".join(key) for history, _ in bench.snapshot.states for key in history.changed)
-    has_entries = any(t.numel() > 1 for t in tensors_within(passed=passed).values())
-    return has_entries or any(map(CACHE.search, kept))
+        if name != main and not POSITIONS.search(name)
+        if name in returned or _is_cache(name, item) or STATE.search(name)
+        if any(tensor.numel() > 1 for tensor in tensors_within(item=item).values())
+    ]
 
 
 def _newest(

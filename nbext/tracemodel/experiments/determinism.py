@@ -16,7 +16,7 @@ from tracemodel.experiments.locate import (
     operator_name,
     whole,
 )
-from tracemodel.experiments.runs import ROOT, Bench, Key, Run, RunFailed, Skipped
+from tracemodel.experiments.runs import ROOT, Bench, Key, Run, RunFailed, Skipped, tensors_within
 from tracemodel.replay.changes import Baseline
 from tracemodel.replay.rerun import Replay
 from tracemodel.replay.state import held_by
@@ -33,6 +33,8 @@ class _Pair(NamedTuple):
     runs: int
     changed: list[str]
     """The attributes and buffers that the first run changed."""
+    grown: list[str]
+    """Those that it made larger, as it would a cache."""
 
 
 def check_determinism(bench: Bench) -> Fault | list[str]:
@@ -46,8 +48,7 @@ def check_determinism(bench: Bench) -> Fault | list[str]:
     if _agree(pair.first, pair.second):
         return [f"{'Two' if pair.runs == 2 else pair.runs} runs in eval mode agree bit for bit."]
     if not pair.first.drawn:
-        kept = [n for n in pair.changed if _is_carried(n)]
-        if kept:
+        if kept := [*pair.grown, *filter(_is_carried, pair.changed)]:
             raise Skipped(f"the model carries {kept[0]} from one call to the next")
         is_close = ours.keys() == theirs.keys() and all(
             is_rounded(ours[n], theirs[n]) for n in ours
@@ -78,15 +79,22 @@ def _run_twice(bench: Bench, focus: Key | None) -> _Pair:
         if bench.model.training:
             bench.model.eval()
         state = Baseline(lambda: held_by(bench.model.named_modules()))
-        first = Run((ROOT,), focus).watch(step)
+        before, first = _sizes(bench), Run((ROOT,), focus).watch(step)
         changed, count = read_state(state.changed(), bench.model.modules()), 1
+        grown = [name for name, size in _sizes(bench).items() if size > before.get(name, 0)]
+        grown = [name for name in grown if name in changed]
         while True:
             second = Run((ROOT,), focus).watch(replace(step, arguments=bench.new_arguments()))
             count += 1
             if count == _MOST_RUNS or not (first.drawn and _agree(first, second)):
-                return _Pair(first, second, count, changed)
+                return _Pair(first, second, count, changed, grown)
 
     return bench.on_step(run)
+
+
+def _sizes(bench: Bench) -> dict[str, int]:
+    held = held_by(bench.model.named_modules()).items()
+    return {n: sum(t.numel() for t in tensors_within(item=item).values()) for n, item in held}
 
 
 def _agree(first: Run, second: Run) -> bool:

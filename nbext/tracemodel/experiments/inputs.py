@@ -25,7 +25,7 @@ MASK = _names("masks?|pad|padding|valid|keep|real")
 LENGTHS = _names("lengths?|lens?|seqlens?")
 POSITIONS = _names("positions?|pos")
 LABELS = _names("labels?|targets")
-CACHE = _names("caches?|past|kv|kvs|kvcache|mems")
+CACHE = _names("caches?|past|kv|kvs|kvcache|mems?")
 STATE = re.compile(r"^(?:[a-z]+_)?(?:hidden|hidden_state|(?<!hidden_)states?|hx|h|c)_?\d*(?:$|\.)")
 """That of a recurrent layer. In transformers, `hidden_states` is the data itself."""
 OF_DECODER = _names("decoder|dec|tgt|trg|target")
@@ -102,6 +102,9 @@ class Inputs:
                 shape = first_shape(node)
                 is_convolved = isinstance(node.subject, nn.Conv1d) and tensor.is_floating_point()
                 if is_convolved and node.subject.in_channels == tensor.shape[-2] == shape[-2]:
+                    return tensor.dim() - 1
+                width = getattr(node.subject, "in_features", None)
+                if tensor.is_floating_point() and tensor.shape[-2] == width != tensor.shape[-1]:
                     return tensor.dim() - 1
                 break
         return 0 if axis is None else 1 - axis
@@ -198,8 +201,11 @@ class Inputs:
         is_real = mask == real
         if ((is_real[:, 1:] != is_real[:, :-1]).sum(1) > 1).any() and "attention" not in name:
             raise Skipped(f"{name} has gaps within a sample, and so may not mark padding")
-        # A mask of floats that is all zeros is added to the scores.
-        absent = -torch.inf if mask.is_floating_point() and not real else float(not real)
+        # For torch's layers, a mask of floats that is all zeros is added to the scores.
+        is_added = mask.is_floating_point() and not real
+        if is_added and len(values) == 1 and not name.endswith("key_padding_mask"):
+            raise Skipped(f"{name} is all zeros, so it cannot be told how it would mark padding")
+        absent = -torch.inf if is_added else float(not real)
         return Padding(name, data, is_real, next((v for v in values if v != real), absent))
 
 

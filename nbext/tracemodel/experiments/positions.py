@@ -164,7 +164,11 @@ def _vary_future(inputs: Inputs, name: str) -> list[str] | tuple[Trial, float, s
             raise Skipped(f"with other values in {name} {reason}") from None
         has_varied |= differs
         if trial.is_over(error):
-            return trial, error, f"{name} changes from position {cut} on"
+            return (
+                trial,
+                error,
+                f"{shown} changes from position {cut} of axis {inputs.sequence_axis(name)} on",
+            )
     if not has_varied:
         raise Skipped(f"changing {name} changed no result")
     sentence = f"No position of {shown} depends on a later one."

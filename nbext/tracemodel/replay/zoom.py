@@ -35,6 +35,7 @@ _OTHER_OUTCOME = (
     "This run of the call ended otherwise than the recorded one: "
     "its weights or code have changed, or it is not deterministic."
 )
+_UNPATCHED = "This shows the call's own output, which the patch replaced afterwards."
 _STAND_INS = (
     "The gradient of the call's output was not kept, so this backward pass began with a constant "
     'in its place. For the recorded gradients, trace again with keep="all".'
@@ -77,7 +78,8 @@ def zoom(recording: Recording, row: int, trace: Callable[..., Tracing]) -> Trace
     was_cut_short = row in original.failures and original.failures[row].interrupt
     differs = bool(log.calls) and not was_cut_short and _outcome(log, 0) != _outcome(original, row)
     if differs:
-        log.notify(caveat or _OTHER_OUTCOME)
+        is_patched = (row, Role.OUTPUT) in recording.patches
+        log.notify(_UNPATCHED if is_patched else caveat or _OTHER_OUTCOME)
     if has_stand_ins:
         log.notify(_STAND_INS)
     # A call that runs a loop of its own, as an inner optimization does, has stacks that moved.
