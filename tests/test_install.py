@@ -65,6 +65,13 @@ class Environment:
         offline = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed")
         self.run("-m", "pip", "install", *offline, source)
 
+    def trace_a_script(self):
+        """With the installed command. Gives the report."""
+        (self.folder / "s.py").write_text("import torch; torch.nn.Tanh()(torch.ones(1))")
+        command = [self.python.with_name("tracemodel"), "run", "s.py"]
+        options = {"cwd": self.folder, "env": os.environ | {"PYTHONPATH": ""}, "text": True}
+        return subprocess.run(command, capture_output=True, check=True, **options).stderr
+
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
@@ -96,9 +103,11 @@ def test_the_wheel_does_the_main_job(wheel, tmp_path):
     environment = Environment(tmp_path)
     environment.install(wheel)
     assert "ReLU" in environment.run("-c", MAIN_JOB)
+    assert "Tanh" in environment.trace_a_script()
 
 
 def test_an_install_from_git_does_the_main_job(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.install(f"git+{repository.as_uri()}")
     assert "ReLU" in environment.run("-c", MAIN_JOB)
+    assert "Tanh" in environment.trace_a_script()
