@@ -347,7 +347,7 @@ def test_a_view_whose_base_is_written_to(loss, slope):
 
 def test_a_long_graph_is_freed_without_recursion():
     script = """
-import threading, torch, tracemodel
+import sys, threading, torch, tracemodel
 def work():
     layer = torch.nn.Tanh()
     for backward in (False, True):
@@ -362,7 +362,8 @@ def work():
                 state.backward()
         del state
     print("freed")
-threading.stack_size(256 << 10)
+# Python 3.13 nests thousands of containers as it frees them, where earlier ones nest 50.
+threading.stack_size(2 << 20 if sys.version_info >= (3, 13) else 256 << 10)
 threading.Thread(target=work).start()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -151,7 +151,8 @@ def node_of(tensor: Tensor) -> Any:
 
     torch frees a graph in a loop, but recurses at each node that Python has ever seen, and a few
     thousand of those overflow the stack. If each holds its inputs in a Python container, they are
-    freed through it, and Python bounds the depth of that.
+    freed through it, and Python bounds the depth of that. From 3.13 on, the bound needs a stack of
+    up to 2 MB, a quarter of what Linux gives a thread.
     """
     waiting: list[Any] = [tensor.grad_fn]
     while waiting:
