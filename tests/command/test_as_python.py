@@ -76,7 +76,9 @@ def test_the_script_finds_its_usual_surroundings(tmp_path, words):
     ],
 )
 def test_it_ends_as_usual(tmp_path, code, status):
-    (tmp_path / "s.py").write_text(f"import os, signal, sys\n{code}")
+    # A job that a shell has put in the background inherits that Ctrl-C is ignored.
+    opening = "import os, signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    (tmp_path / "s.py").write_text(f"{opening}\n{code}")
     plain = outcome(tmp_path, sys.executable, "s.py")
     assert plain[0] == status
     assert outcome(tmp_path, *COMMAND, "--quiet", "s.py") == plain
