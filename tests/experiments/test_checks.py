@@ -102,6 +102,21 @@ def test_a_weak_leak_is_found_behind_batch_norm_in_half_precision():
     assert_found(report, "batch", path, "mean runs over the samples")
 
 
+def test_a_leak_in_a_weak_branch_is_told_from_rounding():
+    def model(function):
+        return Model(lambda m, x: x + 1e-2 * m.branch(x), branch=Apply(function))
+
+    x = torch.randn(3, 7, 16)
+    report = checked(model(lambda x: x + 1e-3 * x.mean(0)), x, names=["batch"])
+    assert_found(report, "batch", "branch", "mean")
+
+    def by_fourier(x):
+        spectra = torch.fft.rfft(x, 14, 1) * torch.fft.rfft(torch.ones(7), 14)[:, None]
+        return torch.fft.irfft(spectra, 14, 1)[:, :7] + (x - x.max()).softmax(-1)
+
+    checked(model(by_fourier), x, names=["batch", "causal"]).assert_ok()
+
+
 def test_leaks_in_transformers_are_located():
     llama = models.llama(3)
     llama.model.layers[1].self_attn.is_causal = False

@@ -178,7 +178,6 @@ class _Tester:
         for name, tensor in step.arguments.tensors().items():
             if tensor.is_inference():
                 step.arguments.replace(name, tensor.clone())
-        self._tests.clear()
         self.run(step)
 
     def run(self, step: Replay) -> None:
@@ -275,10 +274,12 @@ def _setting(item: object) -> object:
 def check_gradients(bench: Bench) -> Fault | list[str]:
     tester = _Tester(bench)
     bench.on_step(tester.run)
-    if tester.matched and not bench.snapshot.modes.grad:
+    if (tester.matched or tester.left_out) and not (tester.fault or bench.snapshot.modes.grad):
         # Only this shows which inputs need a gradient. Not every model can run so.
+        second = _Tester(bench)
         with suppress(RuntimeError):
-            bench.on_step(tester.run_with_gradients)
+            bench.on_step(second.run_with_gradients)
+            tester = second
     if tester.fault is not None:
         return tester.fault
     matched = [name for name in tester.matched if name not in tester.left_out]

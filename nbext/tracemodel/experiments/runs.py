@@ -253,6 +253,8 @@ class Bench:
         self._unwritten: set[int] = set()
         """The `id` of each weight that the first run left alone."""
         self._backed_up = WeakSet[Stage]()
+        self.varies_by_rounding = False
+        """Whether two runs with the same shapes were seen to differ by rounding alone."""
         self.norms: dict[str, None] = {}
         """The BatchNorm layers whose statistics are held still."""
         self.cache: dict[int, Tensor] = {}

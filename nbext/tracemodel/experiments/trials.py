@@ -101,14 +101,31 @@ class Trial:
         return max(error for error in errors if error is not None), differs
 
     def is_over(self, error: float) -> bool:
-        return error > tolerance_of(self.bench, same_shapes=self.same_shapes)
+        """Whether more than rounding lies behind it."""
+        bench = self.bench
+        if error > (allowed := tolerance_of(bench, same_shapes=self.same_shapes)):
+            return True
+        if not (error and self.same_shapes) or bench.varies_by_rounding:
+            return False
+        # A leak in a weak branch hardly shows in the result, but is plain where it is made.
+        culprit = locate(self.runs, self.view, 0.0, self.probe.key)
+        module, twin = culprit.module, culprit.reference.nodes.get(culprit.module.key)
+        name = next(iter(module.outputs), "")
+        shapes = (module.input_shapes, module.output_shapes, module.lineage()[-1].input_shapes)
+        # Rows that were sorted by expert have no layout to go by.
+        has_batch = len({next(iter(one.values()), ())[:1] for one in shapes}) == 1
+        own = error_in(
+            self.view, twin.outputs.get(name) if twin else None, module.outputs.get(name)
+        )
+        bench.varies_by_rounding = not (has_batch and own and own > 3 * allowed)
+        return not bench.varies_by_rounding
 
     def culprit(self, error: float) -> Culprit:
-        """For an `error` that is over the tolerance."""
+        """For an `error` that `is_over`."""
         if not self.bench.precision.is_coarse:
             # The fault may be smaller where it is made than where it was seen.
             allowed = tolerance_of(self.bench, same_shapes=self.same_shapes)
-            return locate(self.runs, self.view, max(min(error, allowed) / 10, 3e-6), self.probe.key)
+            return locate(self.runs, self.view, allowed / 10 * (error > allowed), self.probe.key)
         # In half precision, one rounding can change which expert is chosen, and so everything.
         culprit = locate(self.runs, self.view, 0.0, self.probe.key)
         if culprit.error < _SURELY_NO_ROUNDING:
