@@ -22,8 +22,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+import safetensors.torch  # Not `from`: under `tracemodel run`, it may be half imported.
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from tracemodel.capture.modules import running_shell
@@ -269,7 +269,7 @@ def safetensors_pieces(name: str, tensor: Tensor, layout: str) -> Iterator[bytes
         metadata["shape"] = str(list(tensor.shape))
     folder = tempfile.TemporaryDirectory(prefix="tracemodel-")
     try:
-        save_file(parts, Path(folder.name, "download"), metadata)
+        safetensors.torch.save_file(parts, Path(folder.name, "download"), metadata)
     except BaseException:
         folder.cleanup()
         raise
