@@ -89,6 +89,22 @@ def test_it_holds_no_secret_that_a_saved_trace_leaves_out(tmp_path):
     assert not re.search("correct-horse|Ann Example|a8f3k29dj4k1m5n7p0q2r4", held)
 
 
+def test_tokens_are_spelled_out_only_with_a_tokenizer_that_was_given(tmp_path):
+    words = ["patient", "Ann", "has", "measles", "no"]
+    model, port = (nn.Sequential(nn.Embedding(5, 4), nn.Threshold(9, torch.nan)) for _ in range(2))
+    runs = []
+    for own in (model, port):
+        with tracemodel.trace(tokenizer=words) as run:
+            own(torch.tensor([[1, 2, 3]]))
+        runs.append(run)
+    assert "measles" in everything_in(run.save(tmp_path / "given.html"))
+    for run in runs:
+        # As if it had been found among a notebook's variables.
+        run._tokenizers = {"tokenizer": words}
+    for subject in (run, tracemodel.compare(*runs)):
+        assert "measles" not in everything_in(subject.save(tmp_path / "found.html"))
+
+
 def test_names_that_do_not_compress_stay_under_ten_megabytes(tmp_path):
     model = models.named(*(os.urandom(18_000).hex() for _ in range(260)))
     x = torch.randn(60, 60)

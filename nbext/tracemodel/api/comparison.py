@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -153,7 +154,10 @@ class Comparison(Displayable):
         from tracemodel.report.page import page_of_comparison
 
         with unobserved():
-            return page_of_comparison(self)
+            shared = copy(self)
+            shared._reference = self._reference._to_share()
+            shared._candidate = self._candidate._to_share()
+            return page_of_comparison(shared)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

@@ -341,12 +341,15 @@ class Trace(Displayable):
         from tracemodel.report.page import page_of_trace
 
         with unobserved():
-            # As if it were loaded: it stands still, and nothing in it can run the model.
-            is_growing = self._recording is not None and self._log.is_running
-            still = Trace(self._log.copy() if is_growing else self._run, rank=self._rank)
-            # Tokens spell out the user's text, so a tokenizer that was only found is not used.
-            still._tokenizers = {"": self._tokenizers.get("")}
-            return page_of_trace(still)
+            return page_of_trace(self._to_share())
+
+    def _to_share(self) -> Trace:
+        """As if it were loaded: it stands still, and nothing in it can run the model."""
+        is_growing = self._recording is not None and self._log.is_running
+        shared = Trace(self._log.copy() if is_growing else self._run, rank=self._rank)
+        # Tokens spell out the user's text, so a tokenizer that was only found is not used.
+        shared._tokenizers = {"": self._tokenizers.get("")}
+        return shared
 
     @cached_property
     def _log(self) -> Log:

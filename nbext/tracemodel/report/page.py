@@ -84,6 +84,8 @@ def page_of_comparison(comparison: Comparison) -> Page:
         _recorded_with("The candidate was recorded", comparison._candidate._log),
         *_omissions(contents, len(log.calls), log),
     ]
+    if (ranks := comparison._reference._run.world_size) > 1:
+        notes.append(f"Of the reference's {ranks:,} ranks, the calls are those of rank {log.rank}.")
     return Page(_html("comparison", comparison.verdict, notes, contents), not len(log.calls))
 
 
