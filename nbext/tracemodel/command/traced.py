@@ -25,7 +25,6 @@ from tracemodel.formats.runs import place_of_process
 from tracemodel.log.errors import OptionError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import is_users_file
-from tracemodel.report import page
 from tracemodel.views.vocabulary import Vocabulary, tokenizers_in
 
 if TYPE_CHECKING:
@@ -45,6 +44,8 @@ class TracedScript:
         self._tokenizer, self._variables = options.pop("tokenizer", None), variables
         rank, world_size = place_of_process()
         if flags.save is not None and names_page(flags.save):
+            from tracemodel.report import page
+
             page.check_destination(own_path(flags.save, rank))
         elif flags.save is not None:
             formats.check_destination(flags.save, rank)
