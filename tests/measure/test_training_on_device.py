@@ -154,6 +154,24 @@ def test_samples_that_visit_the_device_in_pieces(dtype, monkeypatch):
     assert_alike(train, monkeypatch, keep="none")
 
 
+@pytest.mark.parametrize("size", [4, 20_000])
+def test_a_buffer_that_changes_unseen_is_replayed_as_it_was(size, monkeypatch):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(size))
+
+        def forward(self, x):
+            self.total.data[size // 2] += 1
+            return x + self.total[size // 2]
+
+    Stream(monkeypatch, largest_copied=size)
+    model = Counter()
+    with tracemodel.trace() as run:
+        results = [model(torch.zeros(1)) for _ in range(5)]
+    assert [call.replay() for call in run.calls] == results
+
+
 def peak_of(work):
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
