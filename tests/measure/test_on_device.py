@@ -129,6 +129,7 @@ def test_without_triton_a_large_tensor_takes_few_passes_and_no_float64():
         if any(math.prod(shape) >= tensor.numel() // 2 for shape in event.input_shapes if shape)
     ]
     views = "view", "reshape", "detach", "slice", "unsqueeze", "unbind", "resolve_neg", "permute"
+    views += ("as_strided",)
     passes = [event for event in large if event.name.removeprefix("aten::") not in views]
     passes = [event for event in passes if event.name != "aten::to" or event.cpu_children]
     assert 0 < len(passes) <= 8, [event.name for event in passes]

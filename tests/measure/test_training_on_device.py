@@ -35,7 +35,9 @@ def network(dtype=torch.float32):
 
 def loss_of(model):
     batch = torch.randn(6, 4).to(model[0].weight.dtype)
-    return F.cross_entropy(model(batch), torch.arange(6) % 3)
+    # A KV cache begins with an empty tensor, which gets a gradient too.
+    scores = torch.cat([model(batch), model[0].bias[:0].exp()])
+    return F.cross_entropy(scores, torch.arange(6) % 3)
 
 
 def plain(model, optimizer, scaler):
@@ -114,6 +116,7 @@ def assert_alike(program, patch, **options):
 
 
 PROGRAMS = random.Random(0).sample([*FAULTY, *HEALTHY], int(os.environ.get("PROGRAMS", "3")))
+"""Set the variable for a wider sample."""
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
@@ -170,6 +173,19 @@ def test_a_buffer_that_changes_unseen_is_replayed_as_it_was(size, monkeypatch):
     with tracemodel.trace() as run:
         results = [model(torch.zeros(1)) for _ in range(5)]
     assert [call.replay() for call in run.calls] == results
+
+
+def test_autograd_still_adds_gradients_in_place(monkeypatch):
+    Stream(monkeypatch)
+    addresses = []
+    with tracemodel.trace():
+        shared = nn.Linear(4, 200)(torch.ones(2, 4))
+        uses = shared.sin(), shared.cos()
+        for use in uses:
+            use.grad_fn.register_hook(lambda made, _: addresses.append(made[0].data_ptr()))
+        shared.register_hook(lambda total: addresses.append(total.data_ptr()))
+        sum(uses).sum().backward()
+    assert addresses[-1] in addresses[:-1]
 
 
 def peak_of(work):

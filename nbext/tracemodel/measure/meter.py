@@ -303,14 +303,16 @@ class Meter:
             return True
         if place is not Place.WITHIN:
             return self.keeper.could_hold(tensor.nbytes)
-        # A write that torch did not count costs only the copy. The hash and summary still see it.
-        version, storage = torch_private.version_of(tensor), tensor.untyped_storage()
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
-        if version is not None and key in self._copied and self._copied[key]() is storage:
-            return False
         if not self.keeper.could_hold(self._copied_bytes + tensor.nbytes):
             return False
-        self._copied[key] = weakref.ref(storage)
+        # Once a gradient's storage was asked for, autograd no longer adds to it in place.
+        if not torch_private.in_backward():
+            # A write that torch did not count costs only the copy. The hash and summary see it.
+            version, storage = torch_private.version_of(tensor), tensor.untyped_storage()
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
+            if version is not None and key in self._copied and self._copied[key]() is storage:
+                return False
+            self._copied[key] = weakref.ref(storage)
         self._copied_bytes += tensor.nbytes
         return True
 

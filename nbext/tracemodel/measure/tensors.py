@@ -319,7 +319,7 @@ def _has_non_finite(tensor: Tensor) -> bool:
             not cmath.isfinite(part.sum().item())
             and not all(bool(chunk.isfinite().all()) for chunk in chunks_of(part.detach()))
             for part in parts
-            if part.is_floating_point() or part.is_complex()
+            if part.numel() and (part.is_floating_point() or part.is_complex())
         )
     except (Unreadable, RuntimeError, ValueError):
         return False
@@ -362,10 +362,14 @@ def _check_readable(tensor: Tensor) -> None:
 def _check_memory(part: Tensor) -> None:
     if part.numel() == 0:
         return
-    extent = sum(
-        (length - 1) * step for length, step in zip(part.shape, part.stride(), strict=True)
-    )
-    if part.untyped_storage().nbytes() < (part.storage_offset() + extent + 1) * part.itemsize:
-        raise Unreadable("Its memory had been freed.")
-    if part.numel() > max(extent + 1, _MOST_REPEATED_ELEMENTS):
+    # This checks the bounds. Asking for the storage would too, but autograd then no longer adds
+    # to a gradient in place, and needs the memory for another.
+    try:
+        with torch_private.no_dispatch():
+            part.as_strided(part.shape, part.stride())
+    except RuntimeError:
+        raise Unreadable("Its memory had been freed.") from None
+    steps = zip(part.shape, part.stride(), strict=True)
+    is_huge = part.numel() > _MOST_REPEATED_ELEMENTS
+    if is_huge and part.numel() > 1 + sum((length - 1) * step for length, step in steps):
         raise Unreadable("It is an expanded view of over 2**32 elements, too many to read.")
