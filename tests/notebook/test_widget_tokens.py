@@ -180,6 +180,18 @@ def test_keys_in_a_cache_are_the_tokens_of_earlier_steps():
     assert keys_of_last_step(trace_of(generate, steps=[0, 1, 3])) is None
 
 
+def test_a_translation_attends_to_its_source_and_to_its_own_past():
+    model, source, results = t5(), ids(1, 3), []
+    run = trace_of(
+        lambda: results.append(model.generate(source, max_new_tokens=3, output_attentions=True))
+    )
+    layer = "decoder.block.1.layer"
+    assert (
+        keys_of_last_step(run, f"{layer}.0.SelfAttention", "output.2") == results[0][:, :3].tolist()
+    )
+    assert keys_of_last_step(run, f"{layer}.1.EncDecAttention", "output.2") == source.tolist()
+
+
 def test_a_loop_that_takes_turns_between_caches_gets_no_past():
     model = gpt2()
 

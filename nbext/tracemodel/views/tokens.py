@@ -262,7 +262,10 @@ class Tokens:
 
         def counts_up(site: int) -> bool:
             ids = self._ids(int(self._log.calls_at(site)[0]))
-            return ids is not None and ids.ndim > 0 and (ids == np.arange(ids.shape[-1])).all()
+            # One 0 does not count up. It is the token with which a decoder may start.
+            if ids is None or ids.shape[-1] < 2:
+                return False
+            return bool((ids == np.arange(ids.shape[-1])).all())
 
         sites = [site for site in sites if not counts_up(site)] or sites[:1]
         return {site: self._matches[self._tables[site]][0] for site in sites}
