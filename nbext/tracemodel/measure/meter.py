@@ -151,11 +151,13 @@ class Meter:
                 and not tensor.is_neg()
                 and self._signatures.common.get((tensor.shape, tensor.dtype))
             )
-            # Sharded training frees a storage and leaves its tensors pointing at nothing.
-            is_whole = dense and tensor.untyped_storage().nbytes() >= dense.size + (
-                (offset := tensor.storage_offset()) and offset * tensor.itemsize
-            )
-            address = tensor.data_ptr() if is_whole else 0
+            if dense and dense.is_small:
+                # As `address_of` does, which would be one more call for each tensor.
+                start = (offset := tensor.storage_offset()) and offset * tensor.itemsize
+                is_whole = tensor.untyped_storage().nbytes() >= start + dense.size
+                address = tensor.data_ptr() if is_whole else 0
+            else:
+                address = tensors.address_of(tensor) if dense else 0
         except RuntimeError:
             address = 0
         try:
@@ -303,15 +305,16 @@ class Meter:
             return True
         if place is not Place.WITHIN:
             return self.keeper.could_hold(tensor.nbytes)
+        # A write that torch did not count costs only the copy. The hash and summary still see it.
+        # A gradient is not asked for its storage: see `tensors.address_of`.
+        version = None if torch_private.in_backward() else torch_private.version_of(tensor)
+        storage = None if version is None else tensor.untyped_storage()
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
+        if key in self._copied and self._copied[key]() is storage:
+            return False
         if not self.keeper.could_hold(self._copied_bytes + tensor.nbytes):
             return False
-        # Once a gradient's storage was asked for, autograd no longer adds to it in place.
-        if not torch_private.in_backward():
-            # A write that torch did not count costs only the copy. The hash and summary see it.
-            version, storage = torch_private.version_of(tensor), tensor.untyped_storage()
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
-            if version is not None and key in self._copied and self._copied[key]() is storage:
-                return False
+        if storage is not None:
             self._copied[key] = weakref.ref(storage)
         self._copied_bytes += tensor.nbytes
         return True

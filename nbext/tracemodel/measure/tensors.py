@@ -69,11 +69,15 @@ def address_of(tensor: Tensor) -> int:
     if not tensor.is_contiguous() or tensor.is_neg():
         return 0
     try:
+        if torch_private.in_backward():
+            # Once a gradient was asked for its storage, autograd no longer adds to it in place.
+            _check_memory(tensor)
+            return tensor.data_ptr()
         offset = tensor.storage_offset()
         end = tensor.nbytes + (offset and offset * tensor.itemsize)
         # Sharded training frees a storage and leaves its tensors pointing at nothing.
         return tensor.data_ptr() if tensor.untyped_storage().nbytes() >= end else 0
-    except RuntimeError:
+    except (RuntimeError, Unreadable):
         return 0
 
 
@@ -362,8 +366,7 @@ def _check_readable(tensor: Tensor) -> None:
 def _check_memory(part: Tensor) -> None:
     if part.numel() == 0:
         return
-    # This checks the bounds. Asking for the storage would too, but autograd then no longer adds
-    # to a gradient in place, and needs the memory for another.
+    # This checks the bounds without asking for the storage.
     try:
         with torch_private.no_dispatch():
             part.as_strided(part.shape, part.stride())
