@@ -261,14 +261,14 @@ def _check_one_padding(inputs: Inputs, padding: Padding) -> Fault | list[str]:
             return _padding_fault(trial.culprit(error), trial, padding, change)
         shown.append(f"What {padding.name} marks as padding does not affect the real positions.")
     try:
-        fault = _add_padding(inputs, padding, Trial(bench, Variation(), view, probe, False), view)
+        outcome = _add_padding(inputs, padding, Trial(bench, Variation(), view, probe, False), view)
     except Skipped as reason:
         if not shown:
             raise Skipped(
                 f"{padding.name} marks no padding, and with some added {reason}"
             ) from None
         return [*shown, Omission(f"More padding was not tried, because {reason}.")]
-    return fault or [*shown, f"More padding in {padding.data} changes nothing."]
+    return outcome if isinstance(outcome, Fault) else [*shown, outcome]
 
 
 def _content_changer(inputs: Inputs, name: str) -> Callable[[Tensor], Variation]:
@@ -303,7 +303,7 @@ def _embedding_hook(inputs: Inputs, name: str, where: Tensor) -> OnCall:
     return change
 
 
-def _add_padding(inputs: Inputs, padding: Padding, trial: Trial, view: _Positions) -> Fault | None:
+def _add_padding(inputs: Inputs, padding: Padding, trial: Trial, view: _Positions) -> Fault | str:
     """If no sample shows on which side the model is padded, it may be on either."""
     bench, real = inputs.bench, padding.real
     in_eval = bool(bench.baseline.drawn)
@@ -314,15 +314,16 @@ def _add_padding(inputs: Inputs, padding: Padding, trial: Trial, view: _Position
     sides = sides or [_MORE, *([] if padding.value is None else [-_MORE])]
     failed = []
     for added in sides:
+        side = "right" if added > 0 else "left"
         variation = Variation(_longer(inputs, padding, added), in_eval=in_eval)
         trial = replace(trial, variation=variation, view=replace(view, added=added))
         if not trial.is_over(error := trial.measure()[0]):
-            return None
-        failed.append((trial, error, added))
-    trial, error, added = failed[0]
+            return f"More padding on the {side} of {padding.data} changes nothing."
+        failed.append((trial, error, side))
+    trial, error, side = failed[0]
     culprit = trial.culprit(error)
-    change = f"{_MORE} padded positions are added on the {'right' if added > 0 else 'left'}"
-    return _padding_fault(culprit, trial, padding, change, is_shifted=added < 0)
+    change = f"{_MORE} padded positions are added on the {side}"
+    return _padding_fault(culprit, trial, padding, change, is_shifted=side == "left")
 
 
 def _longer(inputs: Inputs, padding: Padding, added: int) -> dict[str, Tensor]:
