@@ -48,6 +48,7 @@ colab: $(COLAB) $(VENV)/.dev-installed
 	PYTHONPATH=$(abspath $(COLAB)) JUPYTER_PATH=$(abspath $(COLAB))/share/jupyter \
 		$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup \
 		tests/browser/test_tensors.py::test_materialize_hover_copy_and_download tests/notebook \
+		--ignore tests/notebook/test_widget_tokens.py --ignore tests/notebook/test_widget_training.py \
 		-k 'not ($(SLOW_IN_COLAB))' -W ignore::DeprecationWarning
 
 lint: lint-python lint-widgets
