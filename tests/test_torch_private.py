@@ -411,3 +411,9 @@ def test_the_compiler_forgets_only_what_came_later():
         earlier(torch.ones(2))
         with pytest.raises(RuntimeError, match="recompile"):
             later(torch.ones(2))
+
+
+def test_whether_cuda_is_initialized(monkeypatch):
+    assert torch_private.is_cuda_initialized() == torch.cuda.is_initialized()
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    assert torch_private.is_cuda_initialized() and torch.cuda.is_initialized()

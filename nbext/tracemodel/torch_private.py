@@ -54,6 +54,8 @@ inference_mode: Callable[[bool], Any] = _C._InferenceMode
 is_transformed: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_cuda_initialized: Callable[[], bool] = partial(getattr, torch.cuda, "_initialized")
+"""As `torch.cuda.is_initialized`, with no call of a Python function."""
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 graph_task: Callable[[], int] = _C._current_graph_task_id

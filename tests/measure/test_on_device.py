@@ -317,7 +317,6 @@ def test_the_capture_of_a_graph_meets_no_kernel_and_no_wait_of_ours(monkeypatch)
 def test_pinned_memory_is_read_only_after_a_wait(monkeypatch):
     """int16 is read on the host, and the wait plays the copy that fills it."""
     pinned = torch.zeros(4, dtype=torch.int16)
-    monkeypatch.setattr(on_device, "HAS_CUDA", True)
     monkeypatch.setattr(on_device, "is_cuda_running", lambda: True)
     monkeypatch.setattr(on_device, "is_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

@@ -379,7 +379,7 @@ class Recorder(Hook):
             flags |= _TRAINING
         if torch.is_grad_enabled():
             flags |= _GRAD_ENABLED
-        if device.HAS_CUDA or torch_private.is_any_autocast_enabled():
+        if torch_private.is_cuda_initialized() or torch_private.is_any_autocast_enabled():
             flags |= _precision_flags(call, inputs)
         stack = self._stacks.record(call.caller, call.anchor)
         calls.new_rows.append((site, call.nearest, ordinal, call.step, flags, stack, form, NONE))

@@ -22,7 +22,6 @@ from tracemodel.log.schema import CallFlag
 from tracemodel.log.store import pieces_of
 from tracemodel.measure.torch_kernel import CHUNK, in_memory_order
 
-HAS_CUDA: bool = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
 MEASURED_DTYPES = frozenset(
     {torch.float32, torch.float16, torch.bfloat16, torch.float64}
     | {torch.int64, torch.int32, torch.uint8, torch.bool}
@@ -166,7 +165,7 @@ def extremes(tensor: Tensor) -> Tensor:
 
 
 def is_cuda_running() -> bool:
-    return HAS_CUDA and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
 
 
 def is_capturing() -> bool:

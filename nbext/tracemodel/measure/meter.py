@@ -164,7 +164,7 @@ class Meter:
             if not (address and dense):
                 with torch_private.no_dispatch():
                     return self._measure_other(tensor, place)
-            if device.HAS_CUDA or self._in_transit.ever_used:
+            if torch_private.is_cuda_initialized() or self._in_transit.ever_used:
                 tensors.wait_until_filled(tensor, self._in_transit.ever_used)
             if not dense.is_small:
                 return self._measure_large(tensor, dense, place)

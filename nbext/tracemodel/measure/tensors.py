@@ -96,7 +96,9 @@ def wait_until_filled(tensor: Tensor, devices: Iterable[torch.device] = ()) -> N
     if not tensor.is_cpu:
         return
     writers = {used for used in devices if used.type == "mps"}
-    if device.is_cuda_running() and tensor.is_pinned():
+    with torch_private.no_dispatch():
+        is_pinned = device.is_cuda_running() and tensor.is_pinned()
+    if is_pinned:
         _check_readable(tensor)
         # A wait for a device that the user has left alone would take memory there.
         writers = set(devices) or {torch.device("cuda", torch.cuda.current_device())}
