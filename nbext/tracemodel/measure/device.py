@@ -165,7 +165,7 @@ def extremes(tensor: Tensor) -> Tensor:
 
 
 def is_cuda_running() -> bool:
-    return torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return torch_private.is_cuda_initialized()
 
 
 def is_capturing() -> bool:
