@@ -50,7 +50,7 @@ def _shares_loops(place: Place, other: Place) -> bool:
         return [
             (depth, loop)
             for depth, (code, instruction) in enumerate(where)
-            for loop in _loops_in(code)
+            for loop in loops_in(code)
             if instruction in loop
         ]
 
@@ -58,7 +58,8 @@ def _shares_loops(place: Place, other: Place) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _loops_in(code: CodeType) -> list[range]:
+def loops_in(code: CodeType) -> list[range]:
+    """The offsets of each stretch of instructions that ends in a jump back to its start."""
     jumps = (op for op in dis.get_instructions(code) if op.opcode in (*dis.hasjrel, *dis.hasjabs))
     # Each `continue` jumps back too, and the last jump to a place ends its loop.
     ends = {op.argval: op.offset for op in jumps if op.argval < op.offset}

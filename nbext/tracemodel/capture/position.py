@@ -21,6 +21,7 @@ import torch
 import xxhash
 
 from tracemodel import torch_private
+from tracemodel.capture.iterations import loops_in
 from tracemodel.capture.modules import frames_from, locals_of
 from tracemodel.capture.stacks import is_hidden
 from tracemodel.log.log import Log
@@ -86,7 +87,7 @@ def _loop_counters(frame: FrameType) -> dict[str, int] | None:
     counters: dict[str, int] | None = None
     for outer in list(frames_from(frame))[: -_Fork.depth or None]:
         file = outer.f_code.co_filename
-        for names in _loops_at(outer) if is_users_file(file) and not is_hidden(file) else ():
+        for names in _counter_names(outer) if is_users_file(file) and not is_hidden(file) else ():
             variables = {**outer.f_globals, **locals_of(outer)}
             numbers = ((name, variables.get(name)) for name in names)
             found = {name: n for name, n in numbers if type(n) is int and 0 <= n < 1 << 31}
@@ -96,13 +97,12 @@ def _loop_counters(frame: FrameType) -> dict[str, int] | None:
     return counters
 
 
-def _loops_at(frame: FrameType) -> Iterator[set[str]]:
+def _counter_names(frame: FrameType) -> Iterator[set[str]]:
     """For each loop around its line, innermost first: the names that it iterates or adds 1 to."""
     steps = [op for op in dis.get_instructions(frame.f_code) if op.opname != "EXTENDED_ARG"]
     ends = {op.offset: op.argval for op in steps if op.opname == "FOR_ITER"}
     fors = set(ends)
-    jumps = (op for op in steps if op.opcode in (*dis.hasjrel, *dis.hasjabs))
-    ends = {op.argval: op.offset for op in jumps if op.argval < op.offset} | ends
+    ends = {loop.start: loop.stop for loop in loops_in(frame.f_code)} | ends
     for start, end in sorted(ends.items(), reverse=True):
         body = [op for op in steps if start <= op.offset < end]
         targets = takewhile(lambda op: op.opname.startswith(("STORE_", "UNPACK_")), body[1:])
