@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -20,9 +19,10 @@ from tracemodel.log.schema import NONE, Frame
 
 def storage_of(item: object) -> object:
     """`None` for what has no memory of its own, as a sparse tensor or one inside `vmap`."""
-    with suppress(RuntimeError, TypeError, ValueError):
+    try:
         return item.untyped_storage() if issubclass(type(item), Tensor) else None  # type: ignore[attr-defined]
-    return None
+    except (RuntimeError, TypeError, ValueError):
+        return None
 
 
 def grad_fn_of(tensor: Tensor) -> Any:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from tracemodel import torch_private
 from tracemodel.capture import modules
 from tracemodel.capture.naming import Model, Naming
+from tracemodel.capture.scene import storage_of
 from tracemodel.capture.sites import OF_EVERY_MODULE
 from tracemodel.log.loop import Layer, Optimizer, Reading, Weight
 from tracemodel.measure.meter import Meter
@@ -182,7 +183,7 @@ class Census:
         weight = self._weights.get(id(tensor))
         if weight is None:
             return None
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         if weight.storage is not None and weight.storage() is storage:
             return weight
         # Assigning to `.data` gives a parameter another storage.
@@ -317,19 +318,11 @@ class Census:
                 layer.parent, layer.held_as = self._layers.get(id(host)), name
 
     def _refresh(self, weight: Tracked, tensor: Tensor) -> None:
-        storage = _storage_of(tensor)
+        storage = storage_of(tensor)
         weight.storage = None if storage is None else weakref.ref(storage)
         weight.shape = () if tensor.is_nested else tuple(tensor.shape)
         weight.dtype, weight.device = str(tensor.dtype).removeprefix("torch."), str(tensor.device)
         weight.requires_grad = tensor.requires_grad
-
-
-def _storage_of(tensor: Tensor) -> Any:
-    try:
-        return tensor.untyped_storage()
-    except (RuntimeError, ValueError):
-        # It is sparse or lazy.
-        return None
 
 
 def _plain_attributes(module: nn.Module | None) -> Iterator[tuple[str, Any]]:

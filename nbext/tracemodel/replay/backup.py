@@ -55,7 +55,7 @@ from tracemodel.replay.modes import (
 )
 from tracemodel.replay.objects import freeze
 from tracemodel.replay.stage import OtherThreads, Stage
-from tracemodel.replay.tensors import storage_of, without_repeats
+from tracemodel.replay.tensors import storage_address, without_repeats
 from tracemodel.torch_private import no_dispatch, no_function_modes
 
 _ROOM = 256 << 20
@@ -242,7 +242,7 @@ class Backup:
                 return result
 
             def own_copy(tensor: Tensor) -> Tensor:
-                return tensor.clone() if storage_of(tensor) in storages else tensor
+                return tensor.clone() if storage_address(tensor) in storages else tensor
 
             try:
                 return freeze(result, own_copy, math.inf, modules).thaw()
@@ -401,13 +401,13 @@ class Backup:
 
     def _altered_storages(self, held: list[Any]) -> set[int]:
         found = [item for item in held if issubclass(type(item), Tensor)]
-        storages, altered = set(map(storage_of, found)), set()
+        storages, altered = set(map(storage_address, found)), set()
         for saved in self._tensors.values():
-            if storage_of(saved.memory) in storages and saved.was_overwritten():
-                altered.add(storage_of(saved.memory))
+            if storage_address(saved.memory) in storages and saved.was_overwritten():
+                altered.add(storage_address(saved.memory))
         for tensor in found:
             if id(tensor) in self._tensors and self._tensors[id(tensor)].was_changed():
-                altered.add(storage_of(tensor))
+                altered.add(storage_address(tensor))
         return altered
 
     def _was_altered(self, item: Any) -> bool:

@@ -38,7 +38,7 @@ from tracemodel.replay.nodes import Graph, Redactor
 from tracemodel.replay.program import Program, checked_program, tensors_of
 from tracemodel.replay.rerun import Replay, differing
 from tracemodel.replay.snapshot import Recording
-from tracemodel.replay.tensors import ALIGNMENT, storage_of
+from tracemodel.replay.tensors import ALIGNMENT, storage_address
 from tracemodel.replay.zoom import Backward, faults_within, is_call_within
 
 _Groups = Mapping[str, Mapping[str, Tensor]]
@@ -332,11 +332,11 @@ def _layouts(groups: _Groups) -> dict[str, dict[str, tuple[object, ...]]]:
     starts: dict[int, int] = {}
     for tensor in (tensor for tensors in groups.values() for tensor in tensors.values()):
         start = int(tensor.storage_offset()) * tensor.itemsize // ALIGNMENT * ALIGNMENT
-        starts[storage_of(tensor)] = min(start, starts.get(storage_of(tensor), start))
+        starts[storage_address(tensor)] = min(start, starts.get(storage_address(tensor), start))
     numbers = {storage: number for number, storage in enumerate(starts)}
 
     def layout(one: Tensor) -> tuple[object, ...]:
-        storage = storage_of(one)
+        storage = storage_address(one)
         offset = one.storage_offset() - starts[storage] // one.itemsize
         return one.dtype, str(one.device), tuple(one.shape), one.stride(), numbers[storage], offset
 

@@ -34,7 +34,7 @@ from tracemodel.replay.nodes import Graph, Nodes, Redactor, type_of
 from tracemodel.replay.objects import freeze
 from tracemodel.replay.rerun import Replay, outputs_of, rerun
 from tracemodel.replay.stage import Stage
-from tracemodel.replay.tensors import storage_of
+from tracemodel.replay.tensors import storage_address
 from tracemodel.replay.zoom import Backward
 from tracemodel.torch_private import TorchDispatchMode, written_arguments
 
@@ -281,9 +281,9 @@ class _Builder:
             # It is made of Python's numbers, and those that came from tensors are marked.
             del self.result.constants[count:]
         written = reachable_tensors({"": written_arguments(func, args, kwargs)}).values()
-        storages = {storage_of(tensor) for tensor in written}
+        storages = {storage_address(tensor) for tensor in written}
         for name, weight in self.result.weights.items() if storages else ():
-            if storage_of(weight) in storages:
+            if storage_address(weight) in storages:
                 self.result.written.add(name)
         return self.nodes.add(func, *arguments, name=func.overloadpacket.__name__)
 
@@ -328,9 +328,9 @@ class _Builder:
         written = (
             reachable_tensors({"": written_arguments(func, args, kwargs)}) if self._shared else {}
         )
-        storages = set(map(storage_of, written.values()))
+        storages = set(map(storage_address, written.values()))
         for tensor in self._shared.values():
-            if storage_of(tensor) in storages:
+            if storage_address(tensor) in storages:
                 self.add_export(tensor)
 
     def add_blind_spot(self, what: str) -> None:

@@ -276,7 +276,7 @@ def is_one_to_one(pairs: Set[tuple[object, object]]) -> bool:
     return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
 
-def storage_of(tensor: Tensor) -> int:
+def storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else id(tensor)
 
 
