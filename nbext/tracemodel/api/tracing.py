@@ -17,7 +17,7 @@ from tracemodel.capture.modules import Variables, frames_from, running_shell
 from tracemodel.capture.nonfinite import StopOnNan
 from tracemodel.capture.options import Keep, Options, parse_globs, parse_steps
 from tracemodel.capture.recorder import Recorder
-from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.stacks import only_dispatches
 from tracemodel.findings.crashes import fatal_finding
 from tracemodel.findings.model import Diagnosis, Watch
 from tracemodel.findings.training import Supervisor
@@ -196,5 +196,5 @@ def _attach_note(run: Trace, error: Exception) -> None:
 def _users_frame() -> FrameType | None:
     files = ((frame, frame.f_code.co_filename) for frame in frames_from(sys._getframe()))
     return next(
-        (f for f, file in files if not is_hidden(file) and file != contextlib.__file__), None
+        (f for f, file in files if not only_dispatches(file) and file != contextlib.__file__), None
     )

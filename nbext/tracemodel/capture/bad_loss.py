@@ -280,9 +280,7 @@ def running_statements(frame: FrameType) -> Iterator[Statement]:
     for outer in modules.frames_from(frame):
         code, line = outer.f_code, outer.f_lineno or 0
         if source.is_users(code.co_filename) and not modules.is_machinery(code):
-            function = Function(
-                code.co_filename, function_name(code), line, source.variables_of(outer)
-            )
+            function = Function(code.co_filename, function_name(code), line, source.scope_of(outer))
             yield from [one for one in function.statements if one.first <= line <= one.last][::-1]
 
 
@@ -332,7 +330,7 @@ class _Code:
     def _name_of(self, tensor: Tensor | None) -> str:
         if tensor is None:
             return ""
-        variables = [*self._variables.items(), *modules.variables_of(Tensor).items()]
+        variables = [*self._variables.items(), *modules.variables_of_type(Tensor).items()]
         sharing = [
             (item.numel() != tensor.numel() or item.data_ptr() != tensor.data_ptr(), name)
             for name, item in variables

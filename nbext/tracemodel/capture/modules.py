@@ -299,7 +299,7 @@ class Variables:
         return found
 
 
-def variables_of(kind: type[ItemT], *, depth: int = 2) -> dict[str, ItemT]:
+def variables_of_type(kind: type[ItemT], *, depth: int = 2) -> dict[str, ItemT]:
     """The running code's variables of a class, and their attributes and elements to `depth`.
 
     The outermost name comes first, since a helper calls every optimizer `optimizer`.

@@ -21,7 +21,7 @@ from tracemodel.capture.forwards import Forwards
 from tracemodel.capture.intercept import Undo
 from tracemodel.capture.loss_graph import Graph
 from tracemodel.capture.stacks import StackRecorder
-from tracemodel.capture.weights import Census, Live, Reader, Tracked, gradient_of, stamp_of
+from tracemodel.capture.weights import Census, Live, Reader, Tracked, gradient_of, gradient_stamp
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.loop import Pass, Update
 from tracemodel.log.schema import NONE
@@ -247,7 +247,7 @@ class Passes:
 
 def _stamps_of_gradients(live: Live) -> dict[Tracked, tuple[int, int | None] | None]:
     gradients = zip(live, map(gradient_of, live.values()), strict=True)
-    return {weight: None if given is None else stamp_of(given) for weight, given in gradients}
+    return {weight: None if given is None else gradient_stamp(given) for weight, given in gradients}
 
 
 def _key_of(update: Update) -> object:

@@ -23,7 +23,7 @@ import xxhash
 from tracemodel import torch_private
 from tracemodel.capture.iterations import loops_in
 from tracemodel.capture.modules import frames_from, locals_of
-from tracemodel.capture.stacks import is_hidden
+from tracemodel.capture.stacks import only_dispatches
 from tracemodel.log.log import Log
 from tracemodel.log.schema import Position, is_users_file
 
@@ -87,7 +87,9 @@ def _loop_counters(frame: FrameType) -> dict[str, int] | None:
     counters: dict[str, int] | None = None
     for outer in list(frames_from(frame))[: -_Fork.depth or None]:
         file = outer.f_code.co_filename
-        for names in _counter_names(outer) if is_users_file(file) and not is_hidden(file) else ():
+        for names in (
+            _counter_names(outer) if is_users_file(file) and not only_dispatches(file) else ()
+        ):
             variables = {**outer.f_globals, **locals_of(outer)}
             numbers = ((name, variables.get(name)) for name in names)
             found = {name: n for name, n in numbers if type(n) is int and 0 <= n < 1 << 31}

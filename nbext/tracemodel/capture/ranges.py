@@ -40,7 +40,7 @@ def excess_in(entries: list[TracebackType], message: str) -> Excess | None:
     tree = entry and source.failing_expression(entry)
     if entry is None or tree is None:
         return None
-    variables = source.variables_of(entry.tb_frame)
+    variables = source.scope_of(entry.tb_frame)
     if "Class values" in message:
         return _in_one_hot(tree, variables)
     tensors = source.tensors_named(tree, variables)

@@ -102,7 +102,7 @@ class Scene:
     def _function_at(self, frame: Frame, call: int) -> Function:
         file = self._stacks.file_of(frame)
         if call == NONE and (running := self.running.get((file, frame.function))) is not None:
-            return Function(file, frame.function, frame.line, source.variables_of(running))
+            return Function(file, frame.function, frame.line, source.scope_of(running))
         # Of a function that has returned, only the globals are left, and in a module `self`.
         forward = self.forward_of(call)
         if forward is not None and forward.file == file:

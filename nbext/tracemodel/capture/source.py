@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from tracemodel import torch_private
 from tracemodel.capture import modules
-from tracemodel.capture.stacks import function_name, is_hidden
+from tracemodel.capture.stacks import function_name, only_dispatches
 from tracemodel.log.schema import is_torchs_file
 
 UNKNOWN = object()
@@ -40,7 +40,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 def is_users(file: str) -> bool:
     """Whether the file is neither torch's nor ours. Other libraries count as the user's."""
-    return not (is_hidden(file) or is_torchs_file(file))
+    return not (only_dispatches(file) or is_torchs_file(file))
 
 
 def lookup(dotted: str, variables: Mapping[str, Any]) -> tuple[str, object]:
@@ -92,7 +92,7 @@ def names_in(node: ast.AST) -> set[str]:
     return set().union(*map(names_in, ast.iter_child_nodes(node)))
 
 
-def variables_of(frame: FrameType) -> Mapping[str, Any]:
+def scope_of(frame: FrameType) -> Mapping[str, Any]:
     return ChainMap(dict(modules.locals_of(frame)), frame.f_globals)
 
 
@@ -132,7 +132,7 @@ def tensors_named(node: ast.AST, variables: Mapping[str, Any]) -> dict[str, Tens
 
 def operands_at(entry: TracebackType) -> dict[str, Tensor]:
     """The tensors that met in the failing expression."""
-    tree, variables = failing_expression(entry), variables_of(entry.tb_frame)
+    tree, variables = failing_expression(entry), scope_of(entry.tb_frame)
     # In `q @ k + mask`, neither `q` nor `k` is what met the mask.
     found = (tensors_named(operand, variables) for operand in (_operands(tree) if tree else ()))
     return {name: tensors[name] for tensors in found if len(tensors) == 1 for name in tensors}

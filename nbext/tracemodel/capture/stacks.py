@@ -41,8 +41,11 @@ class _Treatment(Enum):
     """The frame that runs a cell or a script, and everything outside it."""
 
 
-def is_hidden(file: str) -> bool:
-    """Whether frames of this file only pass a call on."""
+def only_dispatches(file: str) -> bool:
+    """Whether frames of this file only pass a call on, so that a stack leaves them out.
+
+    torch's layers do work of their own, and so stay. `modules.is_machinery` takes all of torch.
+    """
     return file.startswith(_HIDDEN) or bool(_SHELL.search(file))
 
 
@@ -120,7 +123,7 @@ class StackRecorder:
             return _Treatment.END
         if _SHELL.search(file):
             return _Treatment.END if code.co_name == "run_code" else _Treatment.HIDE
-        return _Treatment.HIDE if is_hidden(file) else _Treatment.SHOW
+        return _Treatment.HIDE if only_dispatches(file) else _Treatment.SHOW
 
     def _extend(self, stack: int, code: CodeType, number: int | None) -> int:
         key = code.co_filename, number or 0, function_name(code)

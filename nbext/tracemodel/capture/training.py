@@ -366,7 +366,7 @@ class TrainingRecorder(Hook):
             self._census.models,
             readings,
             self._forwards.count_kept_graphs(),
-            modules.variables_of,
+            modules.variables_of_type,
             modules.names_in_running_code,
         )
         for listener in self.on_iteration:

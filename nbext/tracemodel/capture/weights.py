@@ -43,7 +43,7 @@ class Tracked(Weight):
     filled_since: int = 0
     """The number of the pass that last found its `.grad` empty."""
     applied: tuple[int, int | None] | None = None
-    """The `stamp_of` its gradient after the last update, unless that gradient was zero."""
+    """The `gradient_stamp` its gradient after the last update, unless that gradient was zero."""
     carried: int | None = None
     """The `id` of that gradient, if a pass has since added to it."""
     zero_updates: int = 0
@@ -58,7 +58,7 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
-def stamp_of(gradient: Tensor) -> tuple[int, int | None]:
+def gradient_stamp(gradient: Tensor) -> tuple[int, int | None]:
     return id(gradient), torch_private.version_of(gradient)
 
 
@@ -215,7 +215,7 @@ class Census:
                     weight.layer, weight.attribute = layer, name
                     return
         if weight.is_parameter or weight.optimizer is not None:
-            variables = modules.variables_of(Tensor, depth=1)
+            variables = modules.variables_of_type(Tensor, depth=1)
             weight.attribute = next((name for name in variables if variables[name] is tensor), "")
 
     def optimizer_of(self, optimizer: torch.optim.Optimizer) -> tuple[Optimizer, Live]:
@@ -234,13 +234,15 @@ class Census:
         """An optimizer may hold a weight long before it first steps."""
         unheld = sum(weight.requires_grad and weight.optimizer is None for weight in live)
         if unheld and unheld != self._unheld:
-            for optimizer in modules.variables_of(torch.optim.Optimizer).values():
+            for optimizer in modules.variables_of_type(torch.optim.Optimizer).values():
                 if any(weight.optimizer is None for weight in self.held_by(optimizer)):
                     self.optimizer_of(optimizer)
         self._unheld = sum(weight.requires_grad and weight.optimizer is None for weight in live)
 
     def has_several_optimizers(self) -> bool:
-        return len(self._optimizers) > 1 or len(modules.variables_of(torch.optim.Optimizer)) > 1
+        return (
+            len(self._optimizers) > 1 or len(modules.variables_of_type(torch.optim.Optimizer)) > 1
+        )
 
     def forget_applied(self) -> None:
         """What looked as if it might be an update by hand was none."""
@@ -278,7 +280,7 @@ class Census:
         if known.replaces is not None and known.replaces.reference() is None:
             known.name = known.replaces.name
         else:
-            variables = modules.variables_of(torch.optim.Optimizer, depth=0)
+            variables = modules.variables_of_type(torch.optim.Optimizer, depth=0)
             name = next((name for name in variables if variables[name] is optimizer), kind)
             names = Counter(other.name.partition("#")[0] for other in self._optimizers.values())
             known.name = f"{name}#{names[name] + 1}" if names[name] else name

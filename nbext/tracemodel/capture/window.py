@@ -85,7 +85,7 @@ class Window(Hook):
         """By thread: its outermost call, which holds rows that no eviction can reach."""
         self._passes: set[object] = set()
         self._outermost_calls = 0
-        self._trains = bool(modules.variables_of(torch.optim.Optimizer))
+        self._trains = bool(modules.variables_of_type(torch.optim.Optimizer))
         self._has_cut_steps = self._has_bared = False
         self._tick = self._calls_at_tick = self._ticks_waited = 0
         self._rows_held = self._size_held = 0

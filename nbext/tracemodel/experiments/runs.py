@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall, this_thread
 from tracemodel.capture.modules import frames_from, type_name
-from tracemodel.capture.stacks import StackRecorder, is_hidden
+from tracemodel.capture.stacks import StackRecorder, only_dispatches
 from tracemodel.experiments.steps import first_line, on_step
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
@@ -202,7 +202,7 @@ class Run:
         for frame in frames_from(call.caller):
             if call.parent is not None and id(frame) == call.parent.frame:
                 break
-            if not is_hidden((code := frame.f_code).co_filename):
+            if not only_dispatches((code := frame.f_code).co_filename):
                 frames.append(self._lines.line(code.co_filename, frame.f_lineno, code.co_name))
         return frames
 

@@ -121,7 +121,7 @@ class DumpedTensor:
         if file is None:
             return self
         # The working directory may have changed by the time someone asks.
-        place, stamp = file.absolute(), _stamp_of(file)
+        place, stamp = file.absolute(), _file_stamp(file)
         return replace(self, read=lambda: self._read(place, stamp, load), size=stamp[0])
 
     def _read(self, file: Path, stamp: object, load: Callable[[Path], object]) -> Tensor:
@@ -137,7 +137,7 @@ class DumpedTensor:
             files.require_memory(tensor.numel() * tensor.element_size())
             tensor = copy_to_host(tensor.detach())
             _check_extremes(tensor, self.summary)
-            if _stamp_of(file) != stamp:
+            if _file_stamp(file) != stamp:
                 raise ValueError(
                     "it was written again after the dump was loaded. Load the dump anew"
                 )
@@ -172,7 +172,7 @@ def file_within(folder: Path, name: str) -> Path | None:
     return file
 
 
-def _stamp_of(file: Path) -> tuple[int, int, int]:
+def _file_stamp(file: Path) -> tuple[int, int, int]:
     status = file.stat()
     return status.st_size, status.st_mtime_ns, status.st_ino
 

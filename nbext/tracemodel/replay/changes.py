@@ -2,7 +2,7 @@
 
 There are two tests. A stamp is cheap at any size and sees nearly every edit, so a trace can take
 one of each weight. A checksum reads every element and is exact. For code there is also the
-question of what it could change: `variables_of` and `uses_in` answer that from its source.
+question of what it could change: `variables_named_in` and `uses_in` answer that from its source.
 """
 
 from __future__ import annotations
@@ -281,7 +281,9 @@ class Variable(NamedTuple):
             type.__setattr__(self.holder, self.name, self.value)
 
 
-def variables_of(modules: Iterable[nn.Module], others: Iterable[object]) -> dict[str, Variable]:
+def variables_named_in(
+    modules: Iterable[nn.Module], others: Iterable[object]
+) -> dict[str, Variable]:
     """The variables that the user's code names, in `modules` and the functions among `others`."""
     found: dict[str, Variable] = {}
     for function in filter(_is_users_function, _functions_of(modules, others)):

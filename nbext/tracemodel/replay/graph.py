@@ -27,7 +27,7 @@ from tracemodel.capture import pytree
 from tracemodel.capture.intercept import Patches
 from tracemodel.capture.modules import frames_from, self_of
 from tracemodel.capture.pytree import reachable_tensors
-from tracemodel.capture.stacks import cell_label, is_hidden
+from tracemodel.capture.stacks import cell_label, only_dispatches
 from tracemodel.log.errors import ReplayError
 from tracemodel.replay.modes import as_tensor, random_state
 from tracemodel.replay.nodes import Graph, Nodes, Redactor, type_of
@@ -136,7 +136,7 @@ def _watch_blind_spots(builder: _Builder, patches: Patches) -> None:
 
     def on_wait(subject: object) -> None:
         # A notebook's `print` waits for the thread that sends the output.
-        if not is_hidden(sys._getframe(2).f_code.co_filename):
+        if not only_dispatches(sys._getframe(2).f_code.co_filename):
             builder.add_blind_spot("waits for another thread")
 
     def on_script(function: Any) -> None:
@@ -420,7 +420,7 @@ class _Builder:
         for frame in frames_from(sys._getframe()):
             if id(frame) == self._frame:
                 break
-            if not is_hidden(file := frame.f_code.co_filename):
+            if not only_dispatches(file := frame.f_code.co_filename):
                 line = f"{cell_label(file) or PurePath(file).name}:{frame.f_lineno}"
                 if (path := self._paths.get(id(self_of(frame)))) is not None:
                     return f"{path} · {line}" if path else line

@@ -206,7 +206,7 @@ class OtherThreads:
                 raise _refusal(thread, "is running this model")
             shared = () if thread.is_joining else sorted(thread.names.intersection(state))
             is_training = "backward" in thread.names and not thread.is_waiting
-            if (shared or is_training) and leads_to(_variables_of(frames), identities):
+            if (shared or is_training) and leads_to(_objects_in(frames), identities):
                 raise _refusal(thread, f"uses {shared[0] if shared else 'this model'}")
 
     def refuse_if_busy(self, needed: str, *, is_random: bool = False) -> None:
@@ -225,7 +225,7 @@ class OtherThreads:
         for ident, frames in self._stacks() if self._threads else ():
             thread = _survey(ident, frames)
             is_users = thread.names and not thread.is_joining
-            if is_users and (name := shared_write(_variables_of(frames))):
+            if is_users and (name := shared_write(_objects_in(frames))):
                 raise _refusal(thread, f"can reach {name}, which the replay has to change")
         self._reserved.append(shared_write)
 
@@ -422,11 +422,11 @@ def _survey(ident: int, frames: list[FrameType]) -> _Thread:
     )
     may_draw = bool(names or _POOLS.intersection(map(_package, frames)))
     takes_jobs = not {"queue", *_POOLS}.isdisjoint(map(_package, frames))
-    variables = None if takes_jobs else _variables_of(frames)
+    variables = None if takes_jobs else _objects_in(frames)
     return _Thread(name, clock, _seconds(clock), names, is_waiting, is_joining, may_draw, variables)
 
 
-def _variables_of(frames: list[FrameType]) -> list[object]:
+def _objects_in(frames: list[FrameType]) -> list[object]:
     found: list[Any] = []
     for frame in filter(is_users_frame, frames):
         found += [*locals_of(frame).values(), *map(frame.f_globals.get, frame.f_code.co_names)]

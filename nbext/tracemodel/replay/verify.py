@@ -41,7 +41,7 @@ from tracemodel.replay.changes import (
     is_stamped_whole,
     statics_of,
     uses_in,
-    variables_of,
+    variables_named_in,
 )
 from tracemodel.replay.copier import Key, Uncopied, contains, is_unchanged
 from tracemodel.replay.objects import Frozen, is_parameter, light_size
@@ -372,7 +372,7 @@ class Globals:
         """
         stage, (parts, passed) = Stage.current(), _code_holders(self._recording, self._row)
         own, hooks = [*self._variables, *statics_of(parts, passed)], hooks_of(parts)
-        of_hooks = [*variables_of((), hooks).values(), *statics_of((), hooks)]
+        of_hooks = [*variables_named_in((), hooks).values(), *statics_of((), hooks)]
         # A hook's list of activations can be far too large to back up at each replay.
         small = [variable for variable in of_hooks if _is_tensor_or_small(variable.value)]
         seen: set[int] = set()
@@ -419,7 +419,7 @@ def _totals_in(variables: list[Variable], uses: Uses) -> list[Variable]:
 
 def _variables(recording: Recording, row: int, *, hooks: bool = False) -> dict[str, Variable]:
     parts, passed = _code_holders(recording, row)
-    return variables_of(parts, [*passed, *(hooks_of(parts) if hooks else ())])
+    return variables_named_in(parts, [*passed, *(hooks_of(parts) if hooks else ())])
 
 
 def _code_holders(recording: Recording, row: int) -> tuple[list[nn.Module], Sequence[object]]:
