@@ -37,7 +37,7 @@ from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.log.index import Column
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Gap, Role
-from tracemodel.log.wording import call_name, count, number
+from tracemodel.log.wording import call_name, count, first_few, number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,7 +143,7 @@ def notes(outcome: Outcome) -> list[str]:
             lines.append(f"Only in the {side.label}: {_listed(side.log, calls)}.")
     for side, calls in outcome.sides():
         if names := lone_names(outcome, side, calls):
-            lines.append(f"Only the {side.label} returned {_first_few(names)}.")
+            lines.append(f"Only the {side.label} returned {_distinct(names)}.")
     lines += _hidden_differences(outcome)[:_MOST_NAMED]
     lines += _blind_spot(outcome)
     for noun, ours, theirs in (
@@ -186,13 +186,11 @@ def _blind_spot(outcome: Outcome) -> list[str]:
 def _listed(log: Log, calls: Column) -> str:
     sites = log.index.calls["site"][calls]
     examples = dict(zip(sites.tolist(), calls.tolist(), strict=True))
-    return _first_few([call_name(log, call) for call in examples.values()])
+    return _distinct([call_name(log, call) for call in examples.values()])
 
 
-def _first_few(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + rest
+def _distinct(names: list[str]) -> str:
+    return first_few(dict.fromkeys(names), _MOST_NAMED)
 
 
 def _shortfall(outcome: Outcome) -> str:

@@ -23,6 +23,7 @@ from tracemodel.experiments.locate import Culprit, Fault, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
 from tracemodel.experiments.trials import Probe, Trial
 from tracemodel.findings.messages import at_step
+from tracemodel.log.wording import first_few
 
 _REORDERED = "the samples change places"
 
@@ -59,9 +60,8 @@ def check_batch(bench: Bench) -> Fault | list[str]:
 def norm_remark(bench: Bench) -> list[str]:
     if not bench.norms:
         return []
-    first, *others = bench.norms
-    more = f" and {len(others):,} more" if others else ""
-    return [f"BatchNorm in training mode ({first}{more}) is meant to mix, and was held still."]
+    names = first_few(bench.norms, 1)
+    return [f"BatchNorm in training mode ({names}) is meant to mix, and was held still."]
 
 
 def _trials(inputs: Inputs, axis: int, probe: Probe) -> Iterator[tuple[Trial, str]]:

@@ -13,7 +13,7 @@ from tracemodel.findings.messages import cite
 from tracemodel.log.log import Log
 from tracemodel.log.loop import Iteration, Layer, Weight
 from tracemodel.log.schema import NONE, CallId, is_torchs_file
-from tracemodel.log.wording import dotted
+from tracemodel.log.wording import dotted, series
 
 ENOUGH = 3
 """In how many iterations a fault of the loop's structure must show before it is reported."""
@@ -90,7 +90,7 @@ def listed(names: Iterable[str]) -> str:
     words = list(dict.fromkeys(names))
     if len(words) > _MOST_NAMED + 1:
         words[_MOST_NAMED:] = [f"{len(words) - _MOST_NAMED:,} more"]
-    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+    return series(words)
 
 
 def groups_of(weights: Collection[Weight]) -> list[Layer | Weight]:

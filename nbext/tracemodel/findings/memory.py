@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from tracemodel.log.causes import MemoryKind, OutOfMemory, Share
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE
-from tracemodel.log.wording import byte_size, module_name
+from tracemodel.log.wording import byte_size, module_name, series
 
 _MOST_LISTED = 4
 _LEAST_DETAILED = 0.02
@@ -57,7 +57,7 @@ def describe(log: Log, memory: OutOfMemory) -> list[str]:
         totals[share.kind] += share.size
     kinds = [kind for kind, _ in totals.most_common()]
     parts = [f"{byte_size(totals[kind])} {_WORDS[kind]}" for kind in kinds]
-    held = " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+    held = series(parts)
     held = f"held {held}" if held else "held no tensor that could be found"
     requested = byte_size(memory.requested)
     if memory.requested > totals.total() + memory.copies:

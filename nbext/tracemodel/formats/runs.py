@@ -28,6 +28,7 @@ from tracemodel.formats.checks import boolean, integer, optional, pair, record, 
 from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import Gap, Position, Role
+from tracemodel.log.wording import rank_names
 
 _LAUNCH_VARIABLES = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
@@ -45,7 +46,6 @@ _LONGEST_LAG_SECONDS = 60
 """How long after one rank has ended a trace another may begin it, if nothing makes them wait."""
 _COLLECTIVES = ("torch.distributed.", torch_private.FUNCTIONAL_COLLECTIVES)
 _MOST_RANKS = 1 << 20
-_MOST_LISTED = 8
 _NOWHERE = Position({}, False)
 
 Span: TypeAlias = tuple[float, float]
@@ -383,10 +383,7 @@ def absences(world_size: int, present: Container[int], saved: Container[int]) ->
 
 
 def _subject_for(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"Rank {ranks[0]} is"
-    more = f" and {len(ranks) - _MOST_LISTED:,} more" if len(ranks) > _MOST_LISTED else ""
-    return f"Ranks {', '.join(map(str, ranks[:_MOST_LISTED]))}{more} are"
+    return f"{rank_names(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'}"
 
 
 class _Match(Enum):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import PurePath
 from typing import TYPE_CHECKING, TypeVar
@@ -76,11 +76,20 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
+def first_few(items: Collection[object], most: int) -> str:
+    """`a, b`, or `a, b and 5 more`."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, islice(items, most))) + more
+
+
+def series(words: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
 def rank_names(ranks: Collection[int]) -> str:
     """`rank 1`, `ranks 0, 2`."""
-    more = f" and {len(ranks) - _MOST_RANKS:,} more" if len(ranks) > _MOST_RANKS else ""
-    listed = ", ".join(map(str, islice(ranks, _MOST_RANKS)))
-    return f"rank{'s' * (len(ranks) > 1)} {listed}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks, _MOST_RANKS)}"
 
 
 def byte_size(size: float) -> str:

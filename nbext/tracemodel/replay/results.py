@@ -20,6 +20,7 @@ from tracemodel.log.errors import ReplayError, TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Role
 from tracemodel.log.store import Parts, copy_to_host, dtype_named, join
+from tracemodel.log.wording import first_few
 from tracemodel.measure import tensors
 from tracemodel.measure.tensors import unwrap
 from tracemodel.replay.arguments import Arguments, is_literal, parse_literal
@@ -282,8 +283,7 @@ class Recomputer:
 
 def _why_different(edited: list[str], error: str | None) -> str:
     if edited:
-        others = f" and {len(edited) - 1:,} more" if len(edited) > 1 else ""
-        return f"The weights have changed since the call ({edited[0]}{others})."
+        return f"The weights have changed since the call ({first_few(edited, 1)})."
     outcome = "gave other values" if error is None else f"failed with {error}"
     return (
         f"Running it again {outcome}: the weights or the code have changed since the call, "

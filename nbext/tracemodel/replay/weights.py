@@ -25,6 +25,7 @@ from tracemodel.findings.model import Diagnosis
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.eviction import Eviction
 from tracemodel.log.schema import NONE, Role
+from tracemodel.log.wording import first_few
 from tracemodel.measure.meter import Meter
 from tracemodel.measure.tensors import can_read, is_ordinary
 from tracemodel.replay.changes import Stamp, have_same_sample, is_stamped_whole, stamp_of
@@ -154,14 +155,13 @@ class Updates:
         return changes
 
     def why_lost(self, snapshot: Snapshot, names: Iterable[str], verb: str = "has") -> str:
-        first, *others = names
-        more = f" and {len(others):,} more" if others else ""
         reason = (
             "they did not fit in memory. Trace again with a larger one"
             if snapshot.number in self.too_large
             else "a trace keeps only those of its first findings, if these show before the update"
         )
-        change = f"The traced loop {verb} changed the weights since the call ({first}{more})"
+        changed = first_few(list(names), 1)
+        change = f"The traced loop {verb} changed the weights since the call ({changed})"
         return f"{change}, and {reason}."
 
     def refusal(

@@ -15,7 +15,7 @@ from tracemodel.formats.runs import NoCallsError
 from tracemodel.log.errors import TraceFormatError
 from tracemodel.log.forms import shorten
 from tracemodel.log.log import Log
-from tracemodel.log.wording import count
+from tracemodel.log.wording import count, series
 from tracemodel.report.subjects import Contents, contents_of_comparison, contents_of_trace
 from tracemodel.services.protocol import LONGEST_TEXT, read_bundle
 
@@ -126,7 +126,7 @@ def _ranges(numbers: list[int]) -> str:
     ]
     if len(ranges) > _MOST_RANGES:
         ranges[_MOST_RANGES - 1 :] = ["others"]
-    return " and ".join(filter(None, (", ".join(ranges[:-1]), *ranges[-1:])))
+    return series(ranges)
 
 
 def _html(kind: str, verdict: str, notes: list[str], contents: Contents) -> bytes:
