@@ -23,7 +23,7 @@ from tracemodel.comparison import metrics
 from tracemodel.comparison.evidence import is_loss_site
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES
-from tracemodel.experiments.steps import NotReproduced, first_line, on_step, reproduce
+from tracemodel.experiments.steps import NotReproduced, error_line, on_step, reproduce
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.index import Groups
 from tracemodel.log.schema import NONE, CallFlag, Role
@@ -199,7 +199,7 @@ class _Experiment:
         except ReplayError:
             raise
         except Exception as error:
-            layer.problem = f"with its result, the model raises {_error_text(error)}"
+            layer.problem = f"with its result, the model raises {error_line(error)}"
         if layer.problem:
             layer.output_effect = math.nan
 
@@ -245,7 +245,7 @@ class _Experiment:
                 try:
                     waiting[call] = _run_partner(self._theirs, partner, Arguments.of(call))
                 except Exception as error:
-                    layer.problem = _error_text(error)
+                    layer.problem = error_line(error)
 
         def on_exit(call: RunningCall) -> None:
             if (theirs := waiting.pop(call, None)) is None:
@@ -318,10 +318,6 @@ def _as_given(recording: Recording, slot: int, tensor: Tensor) -> Tensor:
         scale, zero = recorded.q_scale(), recorded.q_zero_point()
         return torch.quantize_per_tensor(numbers.float().cpu(), scale, zero, recorded.dtype)
     return numbers.to(signature.device, dtype_named(signature.dtype), copy=True)
-
-
-def _error_text(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
 
 
 def _as_own(theirs: Tensor, ours: Tensor) -> Tensor:

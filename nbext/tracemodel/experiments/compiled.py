@@ -18,7 +18,7 @@ from tracemodel.capture.hooks import Active, RunningCall
 from tracemodel.capture.modules import type_name
 from tracemodel.experiments.locate import Fault, amount, error_in, titled, whole
 from tracemodel.experiments.runs import Bench, Skipped, Steady, widen
-from tracemodel.experiments.steps import first_line
+from tracemodel.experiments.steps import error_line, first_line
 from tracemodel.findings.messages import at_step, source_line
 from tracemodel.log.schema import NONE, CallFlag
 from tracemodel.log.wording import dotted
@@ -74,7 +74,7 @@ class _Compiler:
         except Skipped:
             raise
         except Exception as error:
-            return _Difference(crash=f"{type(error).__name__}: {first_line(error)}")
+            return _Difference(crash=error_line(error))
         is_tf32 = self.bench.flags & (CallFlag.TF32_MATMUL | CallFlag.TF32_CUDNN)
         allowed = _COARSE if is_tf32 or self.bench.has_halves else _FLOAT32
         if not any(tensor.isfinite().any() for tensor in eager.values()) and not part.arguments:

@@ -25,7 +25,7 @@ from tracemodel.capture.modules import type_name
 from tracemodel.capture.stacks import StackRecorder
 from tracemodel.experiments.locate import Fault, Omission, amount
 from tracemodel.experiments.runs import Bench, Skipped
-from tracemodel.experiments.steps import first_line
+from tracemodel.experiments.steps import error_line
 from tracemodel.findings.messages import at_step
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE
@@ -232,7 +232,7 @@ class _Tester:
             except _Untested:
                 raise
             except Exception as error:
-                failure = f"{type(error).__name__}: {first_line(error)}"
+                failure = error_line(error)
                 continue
             if not test.has_compared:
                 raise _Untested("it gives no gradient, and none is asked of it")

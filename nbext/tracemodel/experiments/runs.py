@@ -24,7 +24,7 @@ from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall, this_thread
 from tracemodel.capture.modules import frames_from, type_name
 from tracemodel.capture.stacks import StackRecorder, only_dispatches
-from tracemodel.experiments.steps import first_line, on_step
+from tracemodel.experiments.steps import error_line, on_step
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Frame
@@ -138,7 +138,7 @@ class Run:
         except ReplayError:
             raise
         except Exception as error:
-            raise RunFailed(f"it raised {type(error).__name__}: {first_line(error)}") from None
+            raise RunFailed(f"it raised {error_line(error)}") from None
         finally:
             self._makers.clear()
         self.drawn += drawn_since(random)

@@ -141,7 +141,7 @@ def _run_unchanged(step: Replay) -> _Outcome:
         raise
     except Exception as error:
         if type(error).__name__ not in crashes:
-            differences.append(f"it raises {type(error).__name__}: {first_line(error)}")
+            differences.append(f"it raises {error_line(error)}")
     differences += [f"{call_name(log, row)} is not called" for row in sorted(waiting)[:1]]
     lost = [*step.changes.lost.values(), *step.changes.suspect.values()]
     return _Outcome(next(iter(differences), None), outputs, lost)
@@ -149,3 +149,8 @@ def _run_unchanged(step: Replay) -> _Outcome:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def error_line(error: BaseException) -> str:
+    """`ValueError: x is empty`, to stand within a sentence."""
+    return f"{type(error).__name__}: {first_line(error)}"
