@@ -19,11 +19,17 @@ from tracemodel.api.call import Call
 from tracemodel.api.trace import Displayable, Trace, load
 from tracemodel.capture import modules
 from tracemodel.capture.hooks import unobserved
-from tracemodel.comparison import report
+from tracemodel.comparison.conclusion import (
+    Conclusion,
+    compare_sides,
+    comparison_table,
+    conclude,
+    grounds,
+    render,
+)
 from tracemodel.comparison.evidence import are_close, doubting, losses
 from tracemodel.comparison.metrics import Tolerance, plain
 from tracemodel.comparison.pairs import Rename, pair_calls
-from tracemodel.comparison.report import Conclusion, compare_sides
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.findings.messages import at_step
@@ -61,11 +67,11 @@ class Unpaired(NamedTuple):
 
 
 class Comparison(Displayable):
-    """What `tracemodel.compare` found. `str()` gives the report."""
+    """What `tracemodel.compare` found. `str()` gives all of it."""
 
     def __init__(self, reference: Trace, candidate: Trace, outcome: Outcome) -> None:
         self._reference, self._candidate, self._outcome = reference, candidate, outcome
-        self._conclusion = report.conclude(outcome)
+        self._conclusion = conclude(outcome)
         self._ranking: list[Layer] | None = None
         """The latest result of `sensitivity`, which the widget shows."""
 
@@ -94,7 +100,7 @@ class Comparison(Displayable):
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each pair of tensors, in the order in which they arose."""
-        return report.comparison_table(self._outcome)
+        return comparison_table(self._outcome)
 
     def sensitivity(self, step: int | None = None) -> pd.DataFrame:
         """One row for each layer, the largest `output_effect` first. It runs both models again.
@@ -136,7 +142,7 @@ class Comparison(Displayable):
         return self._ranking
 
     def assert_close(self) -> None:
-        """Raise `AssertionError` with the report, unless the runs are known to agree."""
+        """Raise `AssertionError` with `str(self)`, unless the runs are known to agree."""
         __tracebackhide__ = True
         if not self._conclusion.agrees:
             raise AssertionError(str(self))
@@ -148,9 +154,9 @@ class Comparison(Displayable):
                 f"A comparison is saved only as 'html', not {format!r}. To compare again later, "
                 "save the two traces."
             )
-        return self._report().save(as_path(path))
+        return self._page().save(as_path(path))
 
-    def _report(self) -> Page:
+    def _page(self) -> Page:
         from tracemodel.report.page import page_of_comparison
 
         with unobserved():
@@ -166,7 +172,7 @@ class Comparison(Displayable):
         )
 
     def __str__(self) -> str:
-        return report.render(self._outcome, self._conclusion)
+        return render(self._outcome, self._conclusion)
 
     def __repr__(self) -> str:
         return f"<Comparison: {self.verdict}>"
@@ -245,12 +251,12 @@ class RankByRank(Comparison):
         super().__init__(shown._reference, shown._candidate, shown._outcome)
         self._by_rank = by_rank
         verdict, first = self._conclusion.verdict, self._conclusion.first
-        grounds = report.grounds(shown._outcome)
+        shared = grounds(shown._outcome)
         alike = [
             other
             for other, part in by_rank.items()
             if moments[other] == moments[rank]
-            and (first is not None or report.grounds(part._outcome) == grounds)
+            and (first is not None or grounds(part._outcome) == shared)
         ]
         where = f"On {rank_names(alike)}: "
         if self._conclusion.agrees:

@@ -295,7 +295,7 @@ class Trace(Displayable):
         from tracemodel.formats.files import as_path, names_page
 
         if format == "html" or (format is None and names_page(path)):
-            return self._report().save(as_path(path))
+            return self._page().save(as_path(path))
         return self._save(path, "tracemodel" if format is None else format)
 
     def profile(self, step: int | None = None) -> pd.DataFrame:
@@ -337,7 +337,7 @@ class Trace(Displayable):
                 options["digests"] = [digest.encoded(log) for log in logs]
             return formats.save(logs, path, format, **options)
 
-    def _report(self) -> Page:
+    def _page(self) -> Page:
         from tracemodel.report.page import page_of_trace
 
         with unobserved():

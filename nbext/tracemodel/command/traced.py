@@ -1,4 +1,4 @@
-"""The trace of a script: from its import of torch to the report at its end."""
+"""The trace of a script: from its import of torch to the verdict at its end."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Finds where two runs part.
 
-Start with `report.compare_sides`, which runs the stages in this order:
+Start with `conclusion.compare_sides`, which runs the stages in this order:
 
 1. `pairs` pairs the calls of the two runs, by their paths or with `align`.
 2. `rows` pairs their tensors, one row for each pair. Its `Outcome` is what later stages fill in.

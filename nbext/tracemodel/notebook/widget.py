@@ -38,8 +38,8 @@ from tracemodel.services.protocol import (
     cell_may_be_running,
     describe_error,
     read_bundle,
-    report_progress,
     require_idle,
+    tell_progress,
 )
 from tracemodel.services.trace_service import TraceService
 
@@ -173,7 +173,7 @@ class Widget(anywidget.AnyWidget):
 
     def _reply_to(self, message: Json) -> None:
         """Every request gets a result or an error in words."""
-        before = report_progress.set(
+        before = tell_progress.set(
             lambda done, total: self.send({"started": message.get("id"), "counts": [done, total]})
         )
         try:
@@ -188,7 +188,7 @@ class Widget(anywidget.AnyWidget):
         else:
             self.send({"id": message.get("id"), "result": reply.result}, list(reply.buffers))
         finally:
-            report_progress.reset(before)
+            tell_progress.reset(before)
 
     def _answer(self, request: str, parameters: Json, scope: Json) -> Binary:
         subject = self._subject()
@@ -335,7 +335,7 @@ class _Tickets(Generic[ItemT]):
 
 def _report(subject: Trace | Comparison) -> Download:
     name = "trace.html" if isinstance(subject, Trace) else "comparison.html"
-    return Download(name, iter([subject._report().html]))
+    return Download(name, iter([subject._page().html]))
 
 
 def _chunks(pieces: Iterator[bytes]) -> Iterator[bytes]:

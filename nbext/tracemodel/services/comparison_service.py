@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracemodel.comparison import metrics, report
+from tracemodel.comparison import conclusion, metrics
 from tracemodel.comparison.rows import METRICS, Basis, Outcome, State, Status
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.findings.model import Tone
@@ -78,7 +78,7 @@ class ComparisonService(TreeService):
 
     def static_heading(self) -> Heading:
         """The heading of the copy that shows without a kernel."""
-        lines = report.remarks(self._outcome, self._comparison._conclusion)
+        lines = conclusion.remarks(self._outcome, self._comparison._conclusion)
         remarks = [sentence_of(line) for line in lines]
         return Heading(flagged(self._comparison.verdict, self._tone()), remarks, "")
 
@@ -218,8 +218,8 @@ class ComparisonService(TreeService):
             "leads": True,
             "more": [],
             "unit": self.log.training.unit,
-            "notices": [shorten(note, LONGEST_TEXT) for note in report.notes(self._outcome)],
-            "totals": report.totals(self._outcome),
+            "notices": [shorten(note, LONGEST_TEXT) for note in conclusion.notes(self._outcome)],
+            "totals": conclusion.totals(self._outcome),
             "scope": {},
             "unpaired": sum(map(len, self._unpaired)),
             "hasSensitivity": self._has_sensitivity(),

@@ -58,7 +58,7 @@ class Experiments:
     def check(self, names: list[str], call: int | None) -> Json:
         """At the step of `call`, or else at the last."""
         protocol.require_idle()
-        tell = protocol.report_progress.get()
+        tell = protocol.tell_progress.get()
         step = None if call is None else self._log.calls[call].step
         report = self._trace._check(names, step, tell)
         rows = [

@@ -46,7 +46,7 @@ CHUNK_BYTES = 4_000_000
 LONGEST_TEXT = 2000
 _LONGEST_CODE = 300
 _CSV_ROWS = 10_000
-_MOST_REPORTS = 250
+_MOST_UPDATES = 250
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -103,16 +103,16 @@ def require_idle() -> None:
         raise MustWait
 
 
-report_progress: ContextVar[Callable[[int, int], None]] = ContextVar("report_progress")
+tell_progress: ContextVar[Callable[[int, int], None]] = ContextVar("tell_progress")
 """While a request is answered: tells the widget how many items are done, and of how many."""
 
 
 def progress(items: Iterable[ItemT], total: int, description: str = "") -> Iterator[ItemT]:
     """As `wording.progress`, but the bar is in the widget: see `follow` in `channel.ts`."""
-    report, stride = report_progress.get(), total // _MOST_REPORTS + 1
+    tell, stride = tell_progress.get(), total // _MOST_UPDATES + 1
     for done, item in enumerate(items):
         if done % stride == 0:
-            report(done, total)
+            tell(done, total)
         yield item
 
 

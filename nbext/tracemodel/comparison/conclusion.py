@@ -1,4 +1,4 @@
-"""Runs the stages of a comparison, and gives its verdict, its report and its table."""
+"""Runs the stages of a comparison, and gives its verdict, its text and its table."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ def render(outcome: Outcome, conclusion: Conclusion) -> str:
 
 
 def remarks(outcome: Outcome, conclusion: Conclusion) -> list[str]:
-    """The lines of the report below its verdict."""
+    """The lines of the text below its verdict."""
     details = [] if conclusion.first is None else conclusion.first.details
     return [*(f"  {line}" for line in details), f"{totals(outcome)}.", *notes(outcome)]
 
