@@ -49,7 +49,11 @@ class LoopDetector:
         raise NotImplementedError
 
     def settle(self, *counts: dict[Weight, Any]) -> None:
-        """Lets the alarms about freed weights stand for good, and drops those from `counts`."""
+        """Lets the alarms about freed weights stand for good, and drops those from `counts`.
+
+        That holds in any trace. Under a window, where nothing may grow, `Supervisor.renumber` also
+        drops a detector's other notes on what is gone.
+        """
         for key, alarm in list(self.alarms.items()):
             are_gone = bool(alarm.weights) and all(weight.is_gone for weight in alarm.weights)
             if are_gone and key != ("settled", alarm.kind):
