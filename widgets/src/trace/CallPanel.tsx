@@ -88,7 +88,11 @@ export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
       {details && !showsCache && (
         <dl class={classes("tm-facts", stale && "tm-stale")}>
           <Pairs label="arguments" pairs={details.arguments} />
-          <Pairs label="settings" pairs={details.settings} />
+          <Pairs
+            label="settings"
+            pairs={details.settings}
+            remark="(as they were at its first recorded call)"
+          />
         </dl>
       )}
       {details && !showsCache && (
@@ -109,7 +113,13 @@ function useHistory({ steps }: Screen, call: number, tensor: TensorName | null) 
   );
 }
 
-function Pairs({ label, pairs }: { label: string; pairs: [string, string][] }) {
+interface PairsProps {
+  label: string;
+  pairs: [string, string][];
+  remark?: string;
+}
+
+function Pairs({ label, pairs, remark }: PairsProps) {
   if (!pairs.length) return null;
   return (
     <>
@@ -121,6 +131,7 @@ function Pairs({ label, pairs }: { label: string; pairs: [string, string][] }) {
             {text}
           </code>
         ))}
+        {remark && <span class="tm-faint">{remark}</span>}
       </dd>
     </>
   );
