@@ -8,7 +8,8 @@ whether any of these has changed. `holders` tells whether the trace must keep a 
 
 Afterwards, `rerun` sets a step and its `arguments` up again, and runs it under hooks. That happens
 on a `stage`, hidden from traces and safe from other threads, and a `backup` puts everything back.
-`verify` compares the result with the recording, and looks for the cause of a difference.
+`visit` stops that run at one call, and makes the call ready. `verify` compares the result with the
+recording, and looks for the cause of a difference.
 
 The rest are clients of `rerun`: `results` replays a call and recomputes a tensor, `zoom` traces a
 call's operators, `inspection` and `attention` look at what a trace does not hold, `profile` finds

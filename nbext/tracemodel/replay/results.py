@@ -32,7 +32,7 @@ from tracemodel.replay.backup import (
 )
 from tracemodel.replay.changes import Baseline, stamp_of
 from tracemodel.replay.modes import Modes
-from tracemodel.replay.rerun import Replay, Stop, is_value, outputs_of, rerun, set_up, visit
+from tracemodel.replay.rerun import Replay, Stop, is_value, outputs_of, rerun, set_up
 from tracemodel.replay.snapshot import Recording, Snapshot
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.state import (
@@ -50,6 +50,7 @@ from tracemodel.replay.verify import (
     verified_visit,
     warn,
 )
+from tracemodel.replay.visit import visit
 from tracemodel.torch_private import no_dispatch, no_function_modes, version_of
 
 _AUTOCAST = {CallFlag.AUTOCAST_FLOAT16: torch.float16, CallFlag.AUTOCAST_BFLOAT16: torch.bfloat16}

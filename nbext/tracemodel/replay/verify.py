@@ -45,10 +45,11 @@ from tracemodel.replay.changes import (
 )
 from tracemodel.replay.copier import Key, Uncopied, contains, is_unchanged
 from tracemodel.replay.objects import Frozen, is_parameter, light_size
-from tracemodel.replay.rerun import Replay, differing, is_value, outputs_of, rerun, visit
+from tracemodel.replay.rerun import Replay, differing, is_value, outputs_of, rerun
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import OtherThreads, Stage, on_private_stage
 from tracemodel.replay.state import History, ModuleTree, State, attribute_of, held_by, state_keys
+from tracemodel.replay.visit import visit
 from tracemodel.torch_private import children_table, no_function_modes, parameter_table
 
 ResultT = TypeVar("ResultT")
