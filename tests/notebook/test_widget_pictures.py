@@ -90,6 +90,28 @@ def test_values_arrive_exactly_and_are_all_counted(tensor):
     assert sum(overview(tensor)["histogram"]["counts"]) == len(tensor)
 
 
+@pytest.mark.parametrize(
+    "name", ["bfloat16", "half", *(f"float8_e{n}" for n in ("4m3fn", "5m2", "4m3fnuz", "5m2fnuz"))]
+)
+@pytest.mark.parametrize("specials", [[], [math.nan, -math.nan, math.inf, -math.inf]], ids=len)
+def test_narrow_floats_look_as_they_do_in_float32(name, specials):
+    wide = torch.randn(302, 41) * 9
+    wide.view(-1)[torch.randperm(wide.numel())[: len(specials)]] = torch.tensor(specials)
+    narrow = wide.to(getattr(torch, name))[1:]
+    wide = narrow.float()
+    for hints in (Hints(), Hints(masks_infinity=True)):
+        found, expected = (overview(tensor, hints)["histogram"] for tensor in (narrow, wide))
+        assert found.pop("typical") == pytest.approx(expected.pop("typical"), rel=0.25)
+        assert found == expected
+    for axis in (0, 1):
+        rows, columns = Span(axis, 0, wide.shape[axis], 1), Span(1 - axis, 0, 41, 2)
+        values, down, across = cells_of(narrow, [0, 0], rows, columns)
+        plane = wide.movedim(axis, 0)[:, :41]
+        np.testing.assert_equal(values, plane[down, across].numpy())
+        peaks = [block.abs().amax().item() for block in plane.split(columns.block, 1)]
+        np.testing.assert_equal(abs(values[0]), peaks)
+
+
 def test_a_huge_sparse_tensor_is_never_made_dense():
     size = 10**7
     tensor = torch.sparse_coo_tensor([[size - 1], [5]], [-2.0], (size, size), check_invariants=True)

@@ -1,6 +1,9 @@
 """Reads all the elements of any tensor, a chunk at a time: its histogram, masks and outliers.
 
 A `floor` says which elements are masked out: those at or below it. `None` masks nothing.
+
+A gigabyte of floats of one or two bytes has too many elements to convert in the time of a click.
+So those are counted and ranked by their bits.
 """
 
 from __future__ import annotations
@@ -8,6 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +21,11 @@ from torch import Tensor
 from tracemodel.services.protocol import Json, json_number
 
 CHUNK_ELEMENTS = 1 << 18
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NARROW_FLOATS = (torch.bfloat16, torch.half, torch.float8_e4m3fn, torch.float8_e5m2)
+"""They have a sign bit, and the other bits count up through the magnitudes to Inf and NaN."""
+_WITHOUT_MINUS_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+"""Likewise, but their NaN is the sign bit alone."""
 _BINS = 48
 _SAMPLES = 8192
 _MOST_LISTED = 6
@@ -78,16 +88,25 @@ def _fully_sparse(tensor: Tensor) -> Tensor:
     ).coalesce()
 
 
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in _NARROW_FLOATS + _WITHOUT_MINUS_ZERO
+
+
+def chunk_size(tensor: Tensor) -> int:
+    """How many elements to work on at once, few enough to stay in the processor's cache."""
+    return CHUNK_ELEMENTS * (8 // tensor.element_size() if _is_narrow(tensor) else 1)
+
+
 def _chunks(tensor: Tensor) -> Iterator[tuple[list[int], Tensor]]:
-    """The stored elements as floats, in row-major order, each chunk with its first index."""
+    """The stored elements in row-major order, each chunk with its first index."""
     if tensor.is_sparse:
         tensor = tensor.values()
-    if tensor.numel() <= CHUNK_ELEMENTS:
+    if tensor.numel() <= chunk_size(tensor):
         if tensor.numel():
-            yield [0] * tensor.ndim, as_real(tensor)
+            yield [0] * tensor.ndim, tensor
         return
     axis, length = next(pair for pair in enumerate(tensor.shape) if pair[1] > 1)
-    step = max(1, CHUNK_ELEMENTS * length // tensor.numel())
+    step = max(1, chunk_size(tensor) * length // tensor.numel())
     step -= step % 64 if step > 64 else 0
     for start in range(0, length, step):
         for corner, chunk in _chunks(tensor.narrow(axis, start, min(step, length - start))):
@@ -101,9 +120,23 @@ def _index_in(tensor: Tensor, corner: Sequence[int], chunk: Tensor, position: in
     return index_of(tensor, index[0]) if tensor.is_sparse else index
 
 
-def magnitudes_of(values: Tensor, floor: float | None) -> Tensor:
-    """A masked element counts as zero, so that it never outranks a real one."""
-    return values.abs() if floor is None else torch.threshold(values, floor, 0).abs_()
+def sizes_of(values: Tensor, floor: float | None, finite: bool = False) -> Tensor:
+    """Numbers in the order of the magnitudes, with NaN above Inf. With `finite`, both are zero.
+
+    A masked element counts as zero, so that it never outranks a real one.
+    """
+    if floor is not None or not _is_narrow(values):
+        real = as_real(values)
+        sizes = real.abs() if floor is None else torch.threshold(real, floor, 0).abs_()
+        return sizes.nan_to_num_(0, 0) if finite else sizes
+    bits, sign = values.view(BITS[values.element_size()]), 1 << 8 * values.element_size() - 1
+    sizes = bits & sign - 1
+    if values.dtype in _WITHOUT_MINUS_ZERO:
+        return sizes if finite else sizes.add_(bits.clone().eq_(sign), alpha=sign)
+    if finite:
+        largest = torch.tensor(torch.finfo(values.dtype).max, dtype=values.dtype, device="cpu")
+        sizes *= sizes.clone().le_(largest.view(bits.dtype))
+    return sizes
 
 
 def _ordinary(values: Tensor, floor: float | None) -> Tensor:
@@ -130,6 +163,56 @@ class _Scan:
         return self.counts["nan"] + self.counts["inf"] > 0
 
 
+class _Tally:
+    """Each value that a tensor of narrow floats holds, and how often. One pass finds all that."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._chunks = tensor, list(_chunks(tensor))
+        patterns = torch.arange(1 << 8 * tensor.element_size(), device="cpu")
+        totals, chunks_before = np.zeros((2, len(patterns)), np.int64)
+        for _, chunk in self._chunks:
+            totals += _count_patterns(chunk.view(BITS[chunk.element_size()]).reshape(-1))
+            chunks_before += totals == 0
+        is_held = totals > 0
+        every_value = patterns.to(BITS[tensor.element_size()]).view(tensor.dtype).float()
+        self.values = every_value[torch.from_numpy(is_held)]
+        self.repeats, self._first_chunks = totals[is_held], chunks_before[is_held]
+
+    def locate(self, scan: _Scan) -> None:
+        """Turns a scan of the values into that of the tensor."""
+        for kind, hits in _kinds_of(self.values.numpy(), scan.floor).items():
+            if hits.any():
+                scan.counts[kind] = int(self.repeats[hits].sum())
+                corner, chunk = self._chunks[self._first_chunks[hits].min()]
+                first = _kinds_of(chunk.float().numpy(), scan.floor)[kind].argmax()
+                scan.firsts[kind] = _index_in(self._tensor, corner, chunk, int(first))
+
+    def count(self, scan: _Scan, low: float, high: float, bins: int) -> tuple[list[int], Any]:
+        """As `_count` does."""
+        values = _ordinary(self.values, scan.floor)
+        totals = np.bincount(_bin_numbers(values, low, high, bins).numpy(), self.repeats, bins)
+        sizes, order = values.abs().nan_to_num_(0).sort()
+        ends = np.cumsum(self.repeats[order.numpy()] * (sizes > 0).numpy())
+        quantiles = np.searchsorted(ends, np.linspace(1, ends[-1], _SAMPLES))
+        samples = sizes.numpy()[quantiles] if ends[-1] else np.zeros(1)
+        return totals[:bins].astype(np.int64).tolist(), samples
+
+
+def _count_patterns(bits: Tensor) -> Any:
+    if bits.dtype == torch.int16:
+        return torch.bincount(bits.int().bitwise_and_(0xFFFF), minlength=1 << 16).numpy()
+    # Two bytes are counted as quickly as one. The copy lies at an even address.
+    even = len(bits) // 2 * 2
+    pairs = _count_patterns(bits[:even].clone().view(torch.int16)).reshape(256, 256)
+    return pairs.sum(0) + pairs.sum(1) + torch.bincount(bits[even:], minlength=256).numpy()
+
+
+def _kinds_of(values: Any, floor: float | None) -> dict[str, Any]:
+    """Where an array is not ordinary."""
+    masked = values <= (math.nan if floor is None else floor)
+    return {"masked": masked, "nan": np.isnan(values), "inf": np.isinf(values) & ~masked}
+
+
 def distribution(tensor: Tensor, channel: int | None, masks_infinity: bool) -> Json:
     """The histogram of the ordinary values, the largest of them, and where the others begin.
 
@@ -137,16 +220,20 @@ def distribution(tensor: Tensor, channel: int | None, masks_infinity: bool) -> J
     fault like any other Inf.
     """
     is_float = tensor.is_floating_point()
-    scan = _scan(tensor, -math.inf if masks_infinity and is_float else None)
+    tally = _Tally(tensor) if _is_narrow(tensor) and not tensor.is_sparse else None
+    values = tensor if tally is None else tally.values
+    scan = _scan(values, -math.inf if masks_infinity and is_float else None)
     fill = -math.inf
     if is_float and _is_fill(scan):
-        rest = _scan(tensor, 0.99 * scan.low)
+        rest = _scan(values, 0.99 * scan.low)
         if rest.low > rest.high or max(-rest.low, rest.high) * _MASK_GAP < -scan.low:
             fill, scan = scan.low, rest
     if not scan.counts["masked"]:
         scan.floor = None
+    if tally is not None:
+        tally.locate(scan)
     return {
-        **_histogram(tensor, scan),
+        **_histogram(tensor, scan, tally),
         **scan.counts,
         **{f"first{kind.title()}": scan.firsts.get(kind) for kind in scan.counts},
         "floor": None if scan.floor is None else json_number(scan.floor),
@@ -159,7 +246,8 @@ def _scan(tensor: Tensor, floor: float | None) -> _Scan:
     scan = _Scan(floor)
     if _unstored(tensor):
         scan.low = scan.high = 0.0
-    for corner, chunk in _chunks(tensor):
+    for corner, stored in _chunks(tensor):
+        chunk = as_real(stored)
         low, high = map(float, torch.aminmax(chunk))
         if not (low > (floor or -math.inf) and high < math.inf):
             # A tensor that NumPy has seen can never be resized, and this one may be the user's.
@@ -170,12 +258,7 @@ def _scan(tensor: Tensor, floor: float | None) -> _Scan:
                 low = float(torch.threshold(chunk, floor, math.inf).amin())
                 high = high if high > floor else -math.inf
             else:
-                masked = values <= (math.nan if floor is None else floor)
-                kinds = {
-                    "masked": masked,
-                    "nan": np.isnan(values),
-                    "inf": np.isinf(values) & ~masked,
-                }
+                kinds = _kinds_of(values, floor)
                 rest = _ordinary(chunk, floor)
                 low = float(rest.nan_to_num(math.inf).amin())
                 high = float(rest.nan_to_num_(-math.inf).amax())
@@ -202,16 +285,34 @@ def _unstored(tensor: Tensor) -> int:
     return tensor.numel() - len(tensor.values()) if tensor.is_sparse else 0
 
 
-def _histogram(tensor: Tensor, scan: _Scan) -> Json:
+def _histogram(tensor: Tensor, scan: _Scan, tally: _Tally | None) -> Json:
     """Equal bins from `low` to `high`. Nine in ten of the nonzero values are within `typical`."""
     low, high = (scan.low, scan.high) if scan.low <= scan.high else (0.0, 0.0)
     is_integer = not (tensor.is_floating_point() or tensor.is_complex())
     one_each = low == high or (is_integer and high - low < _BINS and max(-low, high) < 2**53)
     bins = int(high - low) + 1 if one_each else _BINS
+    count = partial(_count, tensor) if tally is None else tally.count
+    totals, sizes = count(scan, low, high, bins)
+    sizes = sizes[sizes > 0]
+    typical = float(np.quantile(sizes, 0.9, method="lower")) if len(sizes) else max(-low, high)
+    return {
+        "low": low,
+        "high": high,
+        "counts": totals,
+        "oneValueEach": one_each,
+        "typical": typical,
+    }
+
+
+def _count(
+    tensor: Tensor, scan: _Scan, low: float, high: float, bins: int
+) -> tuple[list[int], Any]:
+    """How many ordinary values each bin has, and a sample of their magnitudes."""
     # The stride is odd, or it would meet the same few channels in every row.
     stride = (tensor.numel() - _unstored(tensor)) // _SAMPLES | 1
     counts, samples = torch.zeros(256 * (bins + 1), dtype=torch.int64, device="cpu"), [np.zeros(1)]
-    for _, chunk in _chunks(tensor):
+    for _, stored in _chunks(tensor):
+        chunk = as_real(stored)
         values = (_ordinary(chunk, scan.floor) if scan.has_faults else chunk).reshape(-1)
         samples.append(_ordinary(values[::stride], scan.floor).abs_().numpy())
         numbers = _bin_numbers(values, low, high, bins)
@@ -226,16 +327,7 @@ def _histogram(tensor: Tensor, scan: _Scan) -> Json:
         totals[0] -= scan.counts["masked"]
     if unstored := _unstored(tensor):
         totals[int(_bin_numbers(counts.new_zeros(1).double(), low, high, bins))] += unstored
-    sizes = np.concatenate(samples)
-    sizes = sizes[sizes > 0]
-    typical = float(np.quantile(sizes, 0.9, method="lower")) if len(sizes) else max(-low, high)
-    return {
-        "low": low,
-        "high": high,
-        "counts": totals,
-        "oneValueEach": one_each,
-        "typical": typical,
-    }
+    return totals, np.concatenate(samples)
 
 
 def _bin_numbers(values: Tensor, low: float, high: float, bins: int) -> Tensor:
@@ -254,12 +346,10 @@ def _bin_numbers(values: Tensor, low: float, high: float, bins: int) -> Tensor:
 
 
 def peaks_along(tensor: Tensor, axis: int, floor: float | None, finite: bool = False) -> Tensor:
-    """The largest magnitude at each position along `axis`. Unless `finite`, NaN is the largest."""
+    """The largest of `sizes_of` at each position along `axis`."""
     peaks = torch.zeros(tensor.shape[axis], dtype=torch.float64, device="cpu")
     for corner, chunk in _chunks(tensor):
-        sizes = magnitudes_of(chunk, floor)
-        if finite:
-            sizes.nan_to_num_(0, 0)
+        sizes = sizes_of(chunk, floor, finite)
         if tensor.is_sparse:
             positions = tensor.indices()[axis, corner[0] : corner[0] + len(sizes)]
             peaks.scatter_reduce_(0, positions, sizes.double(), "amax")
@@ -293,11 +383,9 @@ def _largest(tensor: Tensor, scan: _Scan) -> list[Json]:
     """The first ordinary element of the largest magnitude, unless they are all zero."""
     found, largest = [], 0.0
     for corner, chunk in _chunks(tensor):
-        sizes = magnitudes_of(chunk, scan.floor)
-        if scan.has_faults:
-            sizes.nan_to_num_(0, 0)
+        sizes = sizes_of(chunk, scan.floor, scan.has_faults)
         if (size := float(sizes.amax())) > largest:
             position, largest = int(sizes.numpy().argmax()), size
-            value = float(chunk[tuple(index_of(chunk, position))])
+            value = float(as_real(chunk[tuple(index_of(chunk, position))]))
             found = [{"index": _index_in(tensor, corner, chunk, position), "value": value}]
     return found

@@ -14,12 +14,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import max_pool2d, pad
 
 from tracemodel.log.store import fingerprint_bytes, memory_of
 from tracemodel.services import elements
 from tracemodel.services.axes import Hints, layout_of
-from tracemodel.services.elements import as_real, drawable, magnitudes_of, widened
+from tracemodel.services.elements import BITS, drawable, sizes_of, widened
 from tracemodel.services.protocol import Binary, Json, RequestError, Slot, describe_error
 
 ResultT = TypeVar("ResultT")
@@ -28,7 +28,7 @@ _SHARED_FROM_BYTES = 32_000_000
 _MOST_CELLS = 512
 _LARGEST_REPLY = 8_000_000
 """In bytes. A larger message may close the kernel's connection."""
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LAYERS = 16
 _NO_HINTS = Hints()
 
 
@@ -257,7 +257,7 @@ def _cells(tensor: Tensor, window: Window) -> _Cells:
     # All three come from one pixel, or the cell would have a colour that the image lacks.
     windows = [window.at(window.colour, colour) for colour in range(3)]
     picks = [_pick_dense(tensor, one) for one in windows]
-    sizes = torch.stack([magnitudes_of(as_real(pick.planes[0]), window.floor) for pick in picks])
+    sizes = torch.stack([sizes_of(pick.planes[0], window.floor) for pick in picks])
     chosen = sizes.max(0, keepdim=True).indices
     down = torch.stack([pick.down for pick in picks]).gather(0, chosen)[0]
     across = torch.stack([pick.across for pick in picks]).gather(0, chosen)[0]
@@ -278,27 +278,52 @@ def matrix_of(tensor: Tensor, window: Window) -> Tensor:
 
 def _gather(tensor: Tensor, window: Window, down: Tensor, across: Tensor) -> Tensor:
     # As bits, since torch cannot index every dtype.
-    bits = matrix_of(tensor, window).view(_BITS.get(tensor.element_size(), tensor.dtype))
+    bits = matrix_of(tensor, window).view(BITS.get(tensor.element_size(), tensor.dtype))
     return widened(bits[down, across].view(tensor.dtype))
 
 
 def _pick_dense(tensor: Tensor, window: Window) -> _Cells:
     matrix, rows, columns = matrix_of(tensor, window), window.rows, window.columns
     down, across = _corners(rows, columns)
-    cells_at_once = max(1, elements.CHUNK_ELEMENTS // (rows.block * columns.block))
+    cells_at_once = max(1, elements.chunk_size(tensor) // (rows.block * columns.block))
     width = min(columns.length, cells_at_once)
     height = cells_at_once // width
     corners = itertools.product(range(0, rows.length, height), range(0, columns.length, width))
     for row, column in corners:
         top, left = row * rows.block, column * columns.block
         part = matrix[top : top + height * rows.block, left : left + width * columns.block]
-        # Pooling takes a NaN over any number, and an Inf is the largest of those.
-        block = min(rows.block, part.shape[0]), min(columns.block, part.shape[1])
-        sizes = magnitudes_of(as_real(part), window.floor).contiguous()[None]
-        chosen = max_pool2d(sizes, block, ceil_mode=True, return_indices=True)[1][0]
+        block = [min(rows.block, part.shape[0]), min(columns.block, part.shape[1])]
+        chosen = _largest_of_blocks(sizes_of(part, window.floor).contiguous(), block)
         cells = slice(row, row + height), slice(column, column + width)
-        down[cells], across[cells] = top + chosen // part.shape[1], left + chosen % part.shape[1]
+        down[cells], across[cells] = top + chosen[0], left + chosen[1]
     return _Cells([_gather(tensor, window, down, across)], down, across)
+
+
+def _largest_of_blocks(sizes: Tensor, block: list[int]) -> list[Tensor]:
+    """The row and the column of each block's largest size. NaN is larger than any number."""
+    axis = int(block[1] > block[0])
+    if block[axis] < _LAYERS:
+        real = sizes if sizes.is_floating_point() else sizes.float()
+        chosen = max_pool2d(real[None], block, ceil_mode=True, return_indices=True)[1][0]
+        return [chosen // sizes.shape[1], chosen % sizes.shape[1]]
+    # Finding a maximum is many times quicker than finding its place. So each block is cut into
+    # layers, the place is sought in their maximum, and only then the layer that has it.
+    layers = _split(_split(sizes, axis, block[axis]), axis + 1, -(-block[axis] // _LAYERS))
+    length = layers.shape[axis + 2]
+    peaks = layers.amax(axis + 1).flatten(axis, axis + 1)
+    found = _largest_of_blocks(peaks, [length, block[1]] if axis == 0 else [block[0], length])
+    blocks, within = found[axis] // length, found[axis] % length
+    index = (blocks, within, found[1]) if axis == 0 else (found[0], blocks, within)
+    layer = layers.movedim(axis + 1, -1)[index].argmax(-1)
+    found[axis] = blocks * block[axis] + layer * length + within
+    return found
+
+
+def _split(sizes: Tensor, axis: int, length: int) -> Tensor:
+    """`axis` as pieces of `length`. Zeros fill the last, and lose since ties go to the first."""
+    if missing := -sizes.shape[axis] % length:
+        sizes = pad(sizes, [0, 0] * (sizes.ndim - 1 - axis) + [0, missing])
+    return torch.unflatten(sizes, axis, (-1, length))
 
 
 def _pick_sparse(tensor: Tensor, window: Window) -> _Cells:
@@ -308,7 +333,7 @@ def _pick_sparse(tensor: Tensor, window: Window) -> _Cells:
     values = widened(stored.new_empty(0)).new_zeros(from_rows.shape)
     cells = down // rows.block * columns.length + across // columns.block
     # Sorting puts NaN last, so each cell shows its element with the greatest rank.
-    order = magnitudes_of(as_real(stored), window.floor).argsort()
+    order = sizes_of(stored, window.floor).argsort()
     ranks = torch.full((values.numel(),), -1, device="cpu")
     ranks.scatter_reduce_(0, cells[order], torch.arange(len(order), device="cpu"), "amax")
     chosen = order[ranks[ranks >= 0]]
