@@ -250,6 +250,13 @@ def test_fused_attention_and_the_cache_have_tokens_too(shell):
         assert along(2, name, tensor.shape[2]) == text[: 5 if ".0." in name else 4]
 
 
+def test_a_rerun_and_a_zoom_keep_the_tokenizer(shell):
+    model, text = gpt2(), ids(1, 5)
+    run = trace_of(lambda: model(text), tokenizer=WORDS)
+    for again in (run.rerun({run["lm_head"].output: torch.neg}), run.roots[0].zoom()):
+        assert tile_of(again.widget(), "lm_head", "output")[1]["tokens"]["rows"] == words(text[0])
+
+
 def test_a_hidden_state_as_wide_as_the_vocabulary_is_no_logits(shell):
     model = gpt2(n_embd=SIZE).transformer
     widget = trace_of(lambda: model(ids(1, 5)), tokenizer=WORDS).widget()

@@ -6,6 +6,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from types import FrameType, TracebackType
 
 from torch import nn
@@ -116,7 +117,7 @@ class Tracing:
         log.holders = weakref.WeakValueDictionary() if self._options.evicts else None
         recording = Recording(log, self._options)
         self._trace = Trace(log, recording)
-        self._trace._start_trace = trace
+        self._trace._start_trace = partial(trace, tokenizer=self._tokenizers.get(""))
         self._trace._tokenizers = self._tokenizers
         try:
             self.session = self._make_session(recording, variables)
