@@ -1,4 +1,3 @@
-import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { Link } from "../components/Link";
 import { brief, grouped } from "../format";
@@ -10,18 +9,9 @@ import { Histogram } from "./Histogram";
 import { around, openingSlice, type Place, placeOf, type Slice, whole } from "./slice";
 import type { Load } from "./useTiles";
 
-/** One channel or head: the map that is open, or that of the element which was clicked. */
-export interface Chosen {
-  axis: number;
-  index: number;
-  noun: string;
-}
-
 interface Props {
   overview: Pick<Overview, "shape" | "layout" | "histogram">;
   load: Load;
-  /** What can be done with the chosen channel. It is shown below the list of the largest. */
-  actionsFor?: (chosen: Chosen) => ComponentChildren;
 }
 
 /** Maps of any two axes, beside the histogram and the outliers of the whole tensor. */
@@ -37,7 +27,7 @@ interface Drawable extends Omit<Props, "overview"> {
   distribution: Distribution;
 }
 
-function Picture({ shape, layout, distribution, load, actionsFor }: Drawable) {
+function Picture({ shape, layout, distribution, load }: Drawable) {
   const { nan, inf, masked, firstNan, firstInf, firstMasked, fill, largest } = distribution;
   const [slice, setSlice] = useState(() => openingSlice(shape, layout, firstNan ?? firstInf));
   const cursor = useCursor();
@@ -117,9 +107,6 @@ function Picture({ shape, layout, distribution, load, actionsFor }: Drawable) {
               </tbody>
             </table>
           )}
-          {channel !== null &&
-            chosen !== null &&
-            actionsFor?.({ axis: channel, index: chosen, noun })}
         </div>
       </div>
     </div>
