@@ -5,7 +5,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
 COLAB := $(VENV)/colab
-BUNDLE := nbext/tracemodel/notebook/static
+BUNDLE := nbext/tracemodel/services/static
 
 # pip would compile every file that it installs. Python compiles the fifth that the tests import.
 unexport PYTHONDONTWRITEBYTECODE

@@ -2,7 +2,7 @@ import { build } from "esbuild";
 
 await build({
   entryPoints: ["src/trace.tsx", "src/comparison.tsx", "src/report.tsx"],
-  outdir: "../nbext/tracemodel/notebook/static",
+  outdir: "../nbext/tracemodel/services/static",
   bundle: true,
   minify: true,
   format: "esm",

@@ -1,6 +1,7 @@
 """Answers the front end's requests: a widget's as they come, and a report's beforehand. Private.
 
 Nothing here imports IPython or the public classes. A service is handed its trace or comparison.
+`static/` is the front end itself, built from `widgets/src`.
 
 1. `trace_service` and `comparison_service` answer in the terms of `protocol`. Their base, in
    `pages`, serves the tree. `tensor_table` lists the tensors, and `charts` plots them.

@@ -124,7 +124,7 @@ def describe_error(error: BaseException) -> str:
 
 def read_bundle(name: str) -> str:
     """A built file of the front end."""
-    return (files("tracemodel") / "notebook" / "static" / name).read_text(encoding="utf-8")
+    return (files("tracemodel") / "services" / "static" / name).read_text(encoding="utf-8")
 
 
 # Values as JSON
