@@ -107,7 +107,7 @@ def test_a_small_model_and_a_double_click(notebook):
     expect(widget).not_to_contain_text("alike")
     facts = widget.locator(".tm-facts")
     expect(facts).to_contain_text("setting_number_0")
-    expect(facts).to_contain_text("at its first recorded call")
+    expect(facts).to_contain_text("at its first call in the trace")
     shown, needed = facts.evaluate("list => [list.clientHeight, list.scrollHeight]")
     assert shown == needed > 110
     plot = widget.get_by_role("slider", name="Largest magnitude")

@@ -91,7 +91,7 @@ export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
           <Pairs
             label="settings"
             pairs={details.settings}
-            remark="(as they were at its first recorded call)"
+            remark="(as they were at its first call in the trace)"
           />
         </dl>
       )}
