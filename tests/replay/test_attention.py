@@ -107,10 +107,29 @@ def on_the_right(x, q, k):
     return k.mT @ (k @ q.mT).softmax(-2)
 
 
-@pytest.mark.parametrize("function", [folded, by_einsum, dropped, on_the_right])
+def heads_first(x, q, k):
+    return torch.einsum("bhqd,bhkd->hbqk", q, k).softmax(-1) @ k.transpose(0, 1)
+
+
+@pytest.mark.parametrize("function", [folded, by_einsum, dropped, on_the_right, heads_first])
 def test_eager_attention_in_any_spelling(function):
     x, q, k = noise(2, 3, 32), noise(2, 4, 3, 8), noise(2, 4, 5, 8)
     assert_close(attention_of(Function(function), x, q, k), (q @ k.mT).softmax(-1))
+
+
+@pytest.mark.parametrize("rates", [(0, 0), (0.5, 0), (0, 0.5)])
+def test_weights_that_are_edited_in_place(rates):
+    def edit(weights):
+        weights[..., 0] = 0
+        weights[:, 1].zero_()
+        weights += 0.1
+        return weights
+
+    def attend(q, k):
+        return F.dropout(edit(F.dropout((q @ k.mT).softmax(-1), rates[0])), rates[1]) @ k
+
+    q, k = noise(2, 4, 3, 8), noise(2, 4, 5, 8)
+    assert_close(attention_of(Function(attend), q, k), edit((q @ k.mT).softmax(-1)))
 
 
 def test_a_softmax_that_mixes_weights_is_no_attention():

@@ -46,8 +46,8 @@ _PRODUCTS = frozenset({"matmul", "bmm", "mm", "einsum"})
 _KEEP_WEIGHTS = frozenset(
     """
     to type type_as float half bfloat16 double clone detach contiguous view view_as reshape flatten
-    unflatten squeeze unsqueeze expand transpose permute t T mT getitem
-    mul div truediv masked_fill where nan_to_num
+    unflatten squeeze unsqueeze expand transpose permute t T mT getitem select narrow
+    diagonal mul div truediv masked_fill where nan_to_num tril triu
     """.split()  # noqa: SIM905
 )
 """What models do between the softmax and the product: casts, views, and masks of heads."""
@@ -110,7 +110,11 @@ class _Finder(Inspector):
         self._row = row
         self._is_within = False
         self._softmaxes: dict[int, tuple[Tensor, Tensor]] = {}
-        """By `id`: a softmax's result or what became of it, and the same without dropout."""
+        """By `id`: a softmax's result or what became of it, and the same without dropout.
+
+        Until something is dropped, the two are one tensor, so that no write to it is missed.
+        """
+        self._before_dropout: Tensor | None = None
         self._packed: list[tuple[Tensor, torch.Size]] = []
         """Tensors with their heads on the axis of positions, each with the shape that it had."""
         self._entered: dict[RunningCall, tuple[int, Arguments]] = {}
@@ -120,6 +124,11 @@ class _Finder(Inspector):
         self._is_within |= call.row == self._row
         if self._is_within and isinstance(call.subject, _FUSED_LAYERS) and may_fuse(call.subject):
             self._entered[call] = len(self.places), _copied(Arguments.of(call))
+        if call.is_operator and "dropout" in call.subject.type:
+            # It may drop in place.
+            for item in self._known(call.args, call.kwargs)[:1]:
+                with torch_private.no_dispatch():
+                    self._before_dropout = unwrap(self._undropped(item)).clone()
 
     def exit(self, call: RunningCall) -> None:
         if call.is_operator:
@@ -171,7 +180,7 @@ class _Finder(Inspector):
             elif kind == _MULTI_HEAD:
                 weights = partial(_of_multi_head, operator, args, kwargs)
             elif kind == "softmax":
-                self._softmaxes[id(output)] = output, unwrap(output).clone()
+                self._softmaxes[id(output)] = output, output
             elif self._softmaxes and kind in _PRODUCTS:
                 weights = self._of_product(args, kwargs)
             elif self._softmaxes:
@@ -208,17 +217,21 @@ class _Finder(Inspector):
     def _follow(
         self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        known = [item for item in (*args, *kwargs.values()) if id(item) in self._softmaxes]
-        if not (known and isinstance(output, Tensor)):
-            return
-        if "dropout" in operator.type:
-            self._softmaxes[id(output)] = output, self._undropped(known[0])
-        elif operator.type.removesuffix("_") in _KEEP_WEIGHTS:
-            named = {name: self._undropped(item) for name, item in kwargs.items()}
-            self._softmaxes[id(output)] = (
-                output,
-                operator.function(*map(self._undropped, args), **named),
-            )
+        known, kind = self._known(args, kwargs), operator.type
+        writes = (kind == "setitem" or kind.endswith("_")) and self._known(args[:1], {})
+        if "dropout" in kind and self._before_dropout is not None:
+            before, self._before_dropout = self._before_dropout, None
+            self._softmaxes[id(output)] = output, output if before.equal(unwrap(output)) else before
+        elif writes or (known and kind in _KEEP_WEIGHTS):
+            undropped = output
+            if any(self._undropped(item) is not item for item in known):
+                named = {name: self._undropped(item) for name, item in kwargs.items()}
+                undropped = operator.function(*map(self._undropped, args), **named)
+            if isinstance(output, Tensor):
+                self._softmaxes[id(output)] = output, undropped
+
+    def _known(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        return [item for item in (*args, *kwargs.values()) if id(item) in self._softmaxes]
 
     def _undropped(self, item: Any) -> Any:
         return self._softmaxes.get(id(item), (item, item))[1]
@@ -340,6 +353,11 @@ def _with_four_axes(weights: Tensor, given: Tensor | None) -> Tensor:
             rows = given.shape[:-1] if given.is_floating_point() else given.shape
             size = rows.numel() // queries if len(rows) <= 2 and queries in rows else rows[0]
             batch = size if size and batch % size == 0 else batch
+        if len(outer) == 2 and given is not None and given.dim() == 3:
+            # Some models put the heads first.
+            layouts = (outer[1], queries), (queries, outer[1])
+            if given.shape[:2] in layouts and outer[0] not in given.shape[:2] and outer[1] > 1:
+                weights, batch = weights.transpose(0, 1).contiguous(), outer[1]
         heads = math.prod(outer) // max(batch, 1)
         return copy_to_host(weights).view(batch, heads, queries, keys)
 
