@@ -59,6 +59,31 @@ def test_refuses_state_that_an_edited_layer_passes_on_unseen():
         run["reader"].replay()
 
 
+def test_refuses_what_an_edited_layer_left_in_the_cache_of_an_encoder_and_decoder():
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    class Reading(nn.Module):
+        def forward(self, cache):
+            return cache.cross_attention_cache.layers[0].keys * 2
+
+    class Sharing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.keys, self.reader = nn.Linear(4, 4), Reading()
+
+        def forward(self, x):
+            cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+            cache.cross_attention_cache.update(self.keys(x), x, 0)
+            return self.reader(cache)
+
+    model = Sharing()
+    run, output = traced(model, torch.randn(1, 2, 3, 4))
+    assert same(run["reader"].replay(), output)
+    model.keys.weight.data.mul_(2)
+    with pytest.raises(ReplayError, match=r"layers\.0\.keys cannot be restored"):
+        run["reader"].replay()
+
+
 def test_refuses_when_an_earlier_layer_now_draws_other_random_numbers():
     model = nn.Sequential(nn.Dropout(0.5), nn.Dropout(0.5))
     run, output = traced(model, torch.randn(64))

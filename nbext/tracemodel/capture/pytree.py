@@ -521,8 +521,12 @@ FOREIGN = frozenset(
 )
 """Packages whose objects are never looked into."""
 BUILTIN_CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_DEEPEST_REACHED = 6
-"""Levels of containers and objects searched beneath a module or an argument."""
+_DEEPEST_REACHED = 9
+"""Levels searched beneath a module or an argument. An object and its `__dict__` are two.
+
+The keys in transformers' `EncoderDecoderCache` lie seven beneath it, and nine beneath its holder.
+"""
+_DEEPEST_LIMITED = 4
 _MOST_REACHED = 4096
 
 
@@ -552,7 +556,7 @@ def reachable(
             parts, depth = parts_of(item) if depth < _DEEPEST_REACHED else [], depth + 1
         else:
             depth += is_limited(type(item))
-            parts = parts_of(item, None) if depth <= _DEEPEST_REACHED // 2 + 1 else []
+            parts = parts_of(item, None) if depth <= _DEEPEST_LIMITED else []
             name = name[-200:]
         for key, part in parts:
             if type(part) not in ATOMS:
