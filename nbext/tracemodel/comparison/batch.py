@@ -110,12 +110,12 @@ class Inputs:
             Argument(right, self.ours[left], self.theirs[right])
             for left, right in names
             if left in self.ours and right in self.theirs
-            if not (is_mask(right, self.theirs[right]) or is_positions(right))
+            if not (is_given_as_mask(right, self.theirs[right]) or is_positions(right))
         ]
         """Those that hold the samples themselves."""
 
 
-def is_mask(name: str, tensor: Tensor) -> bool:
+def is_given_as_mask(name: str, tensor: Tensor) -> bool:
     return "mask" in name.lower() or tensor.dtype == torch.bool
 
 
@@ -128,7 +128,10 @@ def masks_in(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: metrics.kept_by(mask if mask.ndim == 2 else mask[:, 0, -1])
         for name, mask in tensors.items()
-        if is_mask(name, mask) and mask.ndim in (2, 4) and mask.numel() and metrics.is_mask(mask)
+        if is_given_as_mask(name, mask)
+        and mask.ndim in (2, 4)
+        and mask.numel()
+        and metrics.is_mask(mask)
     }
 
 

@@ -18,7 +18,7 @@ from tracemodel.comparison.batch import (
     BatchRow,
     Inputs,
     Padding,
-    is_mask,
+    is_given_as_mask,
     is_positions,
     masks_in,
     stack_of,
@@ -132,7 +132,7 @@ def _lone_arguments(outcome: Outcome, culprit: Culprit, inputs: Inputs) -> Itera
         calls, (inputs.ours, inputs.theirs), reversed(calls), strict=True
     ):
         for name in (name for name in given if name not in other.log.values_of(call, Role.INPUT)):
-            if is_mask(name, given[name]):
+            if is_given_as_mask(name, given[name]):
                 kept = metrics.kept_by(given[name])
                 has_effect = kept.any() and not kept.all() and may_mix_positions(outcome, culprit)
             else:
@@ -232,7 +232,7 @@ class _RowCauses:
         ]
         # A recurrent model takes lengths in place of a mask.
         has_mask = any("len" in name.lower() for name in given) or any(
-            is_mask(name, tensor) for name, tensor in inputs.theirs.items()
+            is_given_as_mask(name, tensor) for name, tensor in inputs.theirs.items()
         )
         if paddings and not has_mask:
             padding = count(len(paddings[0].positions), "position")

@@ -21,7 +21,7 @@ from tracemodel.experiments.inputs import (
 )
 from tracemodel.experiments.locate import Culprit, Fault, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
-from tracemodel.experiments.trials import Probe, Trial
+from tracemodel.experiments.trials import Readout, Trial
 from tracemodel.findings.messages import at_step
 from tracemodel.log.wording import first_few
 
@@ -37,11 +37,11 @@ def check_batch(bench: Bench) -> Fault | list[str]:
     size = inputs.main.shape[axis]
     if size < 2:
         raise Skipped(f"{main} holds one sample. Trace a batch of two or more")
-    probe = Probe.of(bench.baseline, lambda shape: size in shape[: axis + 1])
-    if probe is None:
+    readout = Readout.of(bench.baseline, lambda shape: size in shape[: axis + 1])
+    if readout is None:
         raise Skipped(f"no result has an axis for the {size} samples of {main}")
     has_varied, failure = False, ""
-    for trial, change in _trials(inputs, axis, probe):
+    for trial, change in _trials(inputs, axis, readout):
         try:
             error, differs = trial.measure()
         except RunFailed as reason:
@@ -54,7 +54,7 @@ def check_batch(bench: Bench) -> Fault | list[str]:
         raise Skipped(failure or "changing the samples changed no result")
     when = at_step(bench.log, bench.row)
     shown = f"The {size} samples along axis {axis} of {main} do not affect each other{when}."
-    return [shown, *probe.remark(bench.baseline, "samples"), *norm_remark(bench)]
+    return [shown, *readout.remark(bench.baseline, "samples"), *norm_remark(bench)]
 
 
 def norm_remark(bench: Bench) -> list[str]:
@@ -64,7 +64,7 @@ def norm_remark(bench: Bench) -> list[str]:
     return [f"BatchNorm in training mode ({names}) is meant to mix, and was held still."]
 
 
-def _trials(inputs: Inputs, axis: int, probe: Probe) -> Iterator[tuple[Trial, str]]:
+def _trials(inputs: Inputs, axis: int, readout: Readout) -> Iterator[tuple[Trial, str]]:
     bench, size = inputs.bench, inputs.main.shape[axis]
     axes = {name: _axis_of(inputs, name, axis) for name in inputs.tensors}
     rows = torch.arange(size, device="cpu")
@@ -77,12 +77,12 @@ def _trials(inputs: Inputs, axis: int, probe: Probe) -> Iterator[tuple[Trial, st
                 shape = [-1 if other == own else 1 for other in range(tensor.dim())]
                 varied[name] = tensor.where(kept.view(shape), other_values(tensor))
         view = partial(_rows, size, rows[kept], rows[kept])
-        yield Trial(bench, Variation(varied), view, probe), "the other samples change"
+        yield Trial(bench, Variation(varied), view, readout), "the other samples change"
     if _can_reorder(inputs, axes):
         # This also shows a mask that is applied to the wrong sample.
         rolled = {n: inputs.tensors[n].roll(1, own) for n, own in axes.items() if own is not None}
         view = partial(_rows, size, rows.roll(1), rows)
-        yield Trial(bench, Variation(rolled), view, probe), _REORDERED
+        yield Trial(bench, Variation(rolled), view, readout), _REORDERED
 
 
 def _axis_of(inputs: Inputs, name: str, axis: int) -> int | None:

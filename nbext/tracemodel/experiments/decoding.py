@@ -20,7 +20,7 @@ from tracemodel.experiments.inputs import CACHE, POSITIONS, STATE, Inputs, other
 from tracemodel.experiments.locate import Fault, Omission, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation, tensors_within
 from tracemodel.experiments.steps import outermost_rows, reproduce
-from tracemodel.experiments.trials import Probe, Trial
+from tracemodel.experiments.trials import Readout, Trial
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.schema import CallFlag, Role
 from tracemodel.measure.tensors import fingerprint_of
@@ -193,12 +193,12 @@ class Decoding:
         brought = (name for name in first.inputs if not is_within(name, self.state))
         joined = {name: self._joined(name, steps) for name in brought}
         # A result that is pooled over the new positions is another without the cache.
-        probe = Probe.of(bench.run(cached), lambda shape: new == 1 or new in shape[:-1])
-        if probe is None:
+        readout = Readout.of(bench.run(cached), lambda shape: new == 1 or new in shape[:-1])
+        if readout is None:
             raise Skipped("no result has an axis for the positions")
-        probe = Probe(probe.key, probe.names[:1])
+        readout = Readout(readout.key, readout.names[:1])
         reference = first, Variation(joined, in_eval=True)
-        return Trial(bench, cached, partial(_newest, new, total), probe, False, reference)
+        return Trial(bench, cached, partial(_newest, new, total), readout, False, reference)
 
     def _joined(self, name: str, steps: list[Bench]) -> Tensor:
         """What the first step's input would be for all the positions at once."""

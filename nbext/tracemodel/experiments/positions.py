@@ -16,7 +16,7 @@ from tracemodel.experiments.causes import describe, why_future_shows, why_paddin
 from tracemodel.experiments.inputs import LABELS, MASK, POSITIONS, Inputs, Padding, other_values
 from tracemodel.experiments.locate import Culprit, Fault, Omission, amount
 from tracemodel.experiments.runs import Bench, RunFailed, Skipped, Variation
-from tracemodel.experiments.trials import Probe, Trial
+from tracemodel.experiments.trials import Readout, Trial
 from tracemodel.log.wording import dotted
 from tracemodel.measure.tensors import fingerprint_of
 from tracemodel.replay.arguments import Arguments
@@ -147,8 +147,8 @@ def _vary_future(inputs: Inputs, name: str) -> list[str] | tuple[Trial, float, s
     heads = [n.subject for n in bench.baseline.nodes.values() if isinstance(n.subject, nn.Linear)]
     # A classifier may have as many classes as the input has positions.
     end = -1 if heads and heads[-1].out_features == length else None
-    probe = Probe.of(bench.baseline, lambda shape: _Positions(real).has_positions(shape[:end]))
-    if probe is None:
+    readout = Readout.of(bench.baseline, lambda shape: _Positions(real).has_positions(shape[:end]))
+    if readout is None:
         raise Skipped(f"no result has an axis for the {length} positions of {shown}")
     has_varied = False
     # A model that works in blocks may leak only within one, so there are several cuts.
@@ -157,7 +157,7 @@ def _vary_future(inputs: Inputs, name: str) -> list[str] | tuple[Trial, float, s
         if not (real & is_early).any():
             continue
         variation = Variation({name: _varied(inputs, name, real & ~is_early)})
-        trial = Trial(bench, variation, _Positions(real & is_early), probe)
+        trial = Trial(bench, variation, _Positions(real & is_early), readout)
         try:
             error, differs = trial.measure()
         except RunFailed as reason:
@@ -172,7 +172,7 @@ def _vary_future(inputs: Inputs, name: str) -> list[str] | tuple[Trial, float, s
     if not has_varied:
         raise Skipped(f"changing {name} changed no result")
     sentence = f"No position of {shown} depends on a later one."
-    return [sentence, *probe.remark(bench.baseline, "positions"), *norm_remark(bench)]
+    return [sentence, *readout.remark(bench.baseline, "positions"), *norm_remark(bench)]
 
 
 def _is_meant_to_be_causal(bench: Bench, culprit: Culprit) -> bool:
@@ -247,21 +247,23 @@ def _check_one_padding(inputs: Inputs, padding: Padding) -> Fault | list[str]:
     bench, real = inputs.bench, padding.real
     others = tuple(inputs.grid(name)[1] for name in inputs.sequences if name != padding.data)
     view = _Positions(real, others)
-    probe = Probe.of(bench.baseline, lambda s: view.has_positions(s) or view.is_pooled(s))
-    if probe is None:
+    readout = Readout.of(bench.baseline, lambda s: view.has_positions(s) or view.is_pooled(s))
+    if readout is None:
         raise Skipped(f"no result can be lined up with the positions of {padding.data}")
     change_at = _content_changer(inputs, padding.data)
-    if not Trial(bench, change_at(real), view, probe).measure()[1]:
+    if not Trial(bench, change_at(real), view, readout).measure()[1]:
         raise Skipped(f"not even changing the real positions of {padding.data} changed a result")
     shown = []
     if not real.all():
-        trial = Trial(bench, change_at(~real), view, probe)
+        trial = Trial(bench, change_at(~real), view, readout)
         if trial.is_over(error := trial.measure()[0]):
             change = f"the padded positions of {padding.data} get other values"
             return _padding_fault(trial.culprit(error), trial, padding, change)
         shown.append(f"What {padding.name} marks as padding does not affect the real positions.")
     try:
-        outcome = _add_padding(inputs, padding, Trial(bench, Variation(), view, probe, False), view)
+        outcome = _add_padding(
+            inputs, padding, Trial(bench, Variation(), view, readout, False), view
+        )
     except Skipped as reason:
         if not shown:
             raise Skipped(

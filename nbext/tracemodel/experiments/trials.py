@@ -32,14 +32,14 @@ def _has_experts(bench: Bench) -> bool:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Readout:
     """The outputs by which a trial is judged."""
 
     key: Key
     names: list[str]
 
     @classmethod
-    def of(cls, run: Run, fits: Callable[[torch.Size], bool]) -> Probe | None:
+    def of(cls, run: Run, fits: Callable[[torch.Size], bool]) -> Readout | None:
         """The model's own outputs if any fits, and else those of the last call where one does.
 
         A model may return only a loss, or only the logits of the last position.
@@ -79,19 +79,19 @@ class Trial:
     bench: Bench
     variation: Variation
     view: View
-    probe: Probe
+    readout: Readout
     same_shapes: bool = True
     reference: tuple[Bench, Variation] | None = None
     """If it is not the step as it was recorded."""
 
     def runs(self, focus: Key | None = None) -> tuple[Run, Run]:
         bench, variation = self.reference or (self.bench, Variation(in_eval=self.variation.in_eval))
-        keep = (self.probe.key,)
+        keep = (self.readout.key,)
         return bench.run(variation, keep, focus), self.bench.run(self.variation, keep, focus)
 
     def measure(self) -> tuple[float, bool]:
         """Returns (the error in the part that must agree, whether anything differs at all)."""
-        ours, theirs = map(self.probe.tensors, self.runs())
+        ours, theirs = map(self.readout.tensors, self.runs())
         if not any(tensor.isfinite().any() for tensor in ours.values()):
             raise Skipped("the result holds nothing but NaN or Inf")
         errors = [error_in(self.view, tensor, theirs.get(name)) for name, tensor in ours.items()]
@@ -108,7 +108,7 @@ class Trial:
         if not (error and self.same_shapes) or bench.varies_by_rounding:
             return False
         # A leak in a weak branch hardly shows in the result, but is plain where it is made.
-        culprit = locate(self.runs, self.view, 0.0, self.probe.key)
+        culprit = locate(self.runs, self.view, 0.0, self.readout.key)
         module, twin = culprit.module, culprit.reference.nodes.get(culprit.module.key)
         name = next(iter(module.outputs), "")
         shapes = (module.input_shapes, module.output_shapes, module.lineage()[-1].input_shapes)
@@ -125,9 +125,9 @@ class Trial:
         if not self.bench.precision.is_coarse:
             # The fault may be smaller where it is made than where it was seen.
             allowed = tolerance_of(self.bench, same_shapes=self.same_shapes)
-            return locate(self.runs, self.view, allowed / 10 * (error > allowed), self.probe.key)
+            return locate(self.runs, self.view, allowed / 10 * (error > allowed), self.readout.key)
         # In half precision, one rounding can change which expert is chosen, and so everything.
-        culprit = locate(self.runs, self.view, 0.0, self.probe.key)
+        culprit = locate(self.runs, self.view, 0.0, self.readout.key)
         if culprit.error < _SURELY_NO_ROUNDING:
             raise Skipped(
                 f"the result changes{amount(error)}, which may be rounding in half precision that "

@@ -141,11 +141,11 @@ def _profile(recording: Recording, row: int) -> list[Cost]:
     fastest = min(
         timings, key=lambda clock: sum(cost.self_seconds for cost in clock.costs.values())
     )
-    return [cost for meter in (sizes, flops, fastest) for cost in meter.costs.values()]
+    return [cost for gauge in (sizes, flops, fastest) for cost in gauge.costs.values()]
 
 
 @on_private_stage
-def _run(recording: Recording, row: int, meter: _Meter) -> None:
+def _run(recording: Recording, row: int, gauge: _Gauge) -> None:
     with Globals(recording, row).rollback_on_error():
         step = set_up(recording, row, everything=True)
         if (failure := recording.log.failures.get(step.rows[0])) is not None:
@@ -153,12 +153,12 @@ def _run(recording: Recording, row: int, meter: _Meter) -> None:
                 f"The step ended with {failure.type}. Profile one that ran to its end."
             )
         try:
-            with meter.running(step):
-                rerun(step, meter.enter, meter.exit)
+            with gauge.running(step):
+                rerun(step, gauge.enter, gauge.exit)
         except Exception as error:
             raise _refusal(f"it now fails with {error!r}") from error
-        if meter.stray:
-            raise _refusal(meter.stray)
+        if gauge.stray:
+            raise _refusal(gauge.stray)
 
 
 def _refusal(symptom: str) -> ReplayError:
@@ -168,7 +168,7 @@ def _refusal(symptom: str) -> ReplayError:
     )
 
 
-class _Meter:
+class _Gauge:
     """Fills in some of the figures, in one run."""
 
     def __init__(self) -> None:
@@ -211,7 +211,7 @@ class _Meter:
         return self._chains[next(running, None)]
 
 
-class _Sizes(_Meter):
+class _Sizes(_Gauge):
     """Counts calls, parameters and bytes, and checks the run against the log."""
 
     def __init__(self, *, watches_autograd: bool) -> None:
@@ -303,7 +303,7 @@ class _NoTracker(ModuleTracker):
         pass
 
 
-class _Flops(_Meter):
+class _Flops(_Gauge):
     """Asks torch's `FlopCounterMode`, and has it tell of the large kernels that it passes over."""
 
     def __init__(self) -> None:
@@ -335,7 +335,7 @@ class _Flops(_Meter):
         return 0
 
 
-class _Clock(_Meter):
+class _Clock(_Gauge):
     """An accelerator works behind the host's back, so it is waited for at each boundary."""
 
     def __init__(self, accelerators: Iterable[torch.device]) -> None:
