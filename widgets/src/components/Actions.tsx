@@ -9,7 +9,7 @@ export interface Action {
   /** For a button that switches something on and off. */
   pressed?: boolean;
   /** Gives what to say when it is done, and may `report` progress until then. */
-  run: (report: (progress: ComponentChildren) => void) => Promise<ComponentChildren>;
+  run: (tell: (progress: ComponentChildren) => void) => Promise<ComponentChildren>;
 }
 
 /** Buttons, and beside them how the last one fared. */

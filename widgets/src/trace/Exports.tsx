@@ -35,7 +35,7 @@ export function Exports({ listing, onSave }: Props) {
         {
           label: "CSV",
           title: `Download the table of ${which}`,
-          run: async (report) => download(channel, await channel.ask("csv", { listing }), report),
+          run: async (tell) => download(channel, await channel.ask("csv", { listing }), tell),
         },
         reporting(channel),
         { label: "Save", title: "Save the trace to a folder", run: async () => void onSave() },

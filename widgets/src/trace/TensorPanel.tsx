@@ -52,7 +52,7 @@ function Contents({ tensor }: { tensor: Materialized }) {
   const save: Action = {
     label: "Download .safetensors",
     title: "Download the recorded values",
-    run: async (report) => download(channel, await channel.ask("safetensors", { slot }), report),
+    run: async (tell) => download(channel, await channel.ask("safetensors", { slot }), tell),
   };
   return (
     <>

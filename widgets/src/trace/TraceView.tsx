@@ -241,8 +241,8 @@ function findOperator(zoom: () => Promise<void>): Action {
   return {
     label: "Find the operator",
     title: "Run this call again with its operators recorded",
-    async run(report) {
-      report(<Activity text="Running it again…" />);
+    async run(tell) {
+      tell(<Activity text="Running it again…" />);
       await zoom();
       return null;
     },

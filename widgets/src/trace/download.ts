@@ -6,7 +6,7 @@ import type { Download } from "../protocol";
 export async function download(
   channel: Channel,
   { ticket, name }: Download,
-  report: (progress: string) => void,
+  tell: (progress: string) => void,
 ): Promise<string> {
   const parts: Blob[] = [];
   let size = 0;
@@ -17,7 +17,7 @@ export async function download(
     const part = new Blob(buffers as BlobPart[]);
     parts.push(part);
     size += part.size;
-    report(`${Math.round(size / 1e6)} MB so far…`);
+    tell(`${Math.round(size / 1e6)} MB so far…`);
   }
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob(parts));
@@ -34,9 +34,9 @@ export function reporting(channel: Channel): Action {
   return {
     label: "Report",
     title: "Download one HTML file that opens with no kernel and no network",
-    async run(report) {
-      report("Waiting for the report…");
-      return download(channel, await channel.ask("report", {}), report);
+    async run(tell) {
+      tell("Waiting for the report…");
+      return download(channel, await channel.ask("report", {}), tell);
     },
   };
 }
