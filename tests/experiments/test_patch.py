@@ -93,6 +93,7 @@ def test_bad_patches_are_named(tmp_path):
         ({hidden: torch.zeros(3, 8).double()}, "dtype float64, but it needs float32"),
         ({hidden: lambda h: h[0]}, r"gave a tensor of shape \[8\]"),
         ({hidden: lambda h: None}, "must return a tensor"),
+        ({hidden: torch.zeros(3, 8, device="meta")}, "meta tensor"),
         ({hidden: 0}, "a tensor or a function"),
         ({other["0"].output: torch.neg}, "another trace"),
         ({hidden: torch.neg, run["1", 1].output: torch.neg}, "at step 0 and .* at step 1"),

@@ -66,6 +66,8 @@ class _Change:
             new = given.clone() if isinstance(given, Tensor) else given(tensor.clone())
             own = signature_of(unwrap(tensor))
             self._require(new, own.shape, own.dtype, "gave")
+            if new.is_meta and not tensor.is_meta:
+                raise OptionError(f"The patch of {self.label} is a meta tensor, with no values.")
         except Exception as error:
             self.error = error
             raise
