@@ -215,6 +215,21 @@ def test_a_cache_that_the_model_keeps():
         assert not decoded(Keeping(True), unrelated).findings
 
 
+def test_a_recurrent_model_may_take_time_first():
+    def packed(m, x, lengths):
+        sequence = nn.utils.rnn.pack_padded_sequence(x, lengths)
+        return nn.utils.rnn.pad_packed_sequence(m.gru(sequence)[0], total_length=len(x))[0]
+
+    x, gru = torch.randn(7, 3, 4), nn.GRU(4, 4)
+    report = checked(Model(packed, gru=gru), x, lengths=RIGHT.sum(1))
+    assert not report.findings and "3 samples along axis 1" in str(report)
+    tagger = Model(lambda m, x: m.gru(x)[0], gru=gru)
+    report = checked(tagger, x)
+    assert report.passed == ["determinism"] and not report.findings
+    assert "batch_first=False" in report.skipped["batch"]
+    assert_found(checked(tagger, x, names=["batch"]), "batch", "gru", "batch_first=False")
+
+
 def test_the_batch_axis_is_told_or_the_check_is_skipped():
     x, lstm = torch.randn(5, 3, 4), nn.LSTM(4, 4)
     wrong = Model(lambda m, x: m.lstm(x)[0][:, -1], lstm=lstm)
@@ -362,6 +377,8 @@ def quantized(x):
         (lambda x: F.dropout(x) * 0 + x * 2, lambda x, g: g * 2, "passed"),
         (torch.tanh, lambda x, g: g * (1 - x.tanh()), "failed"),
         (torch.relu, lambda x, g: g, "failed"),
+        (F.leaky_relu, lambda x, g: g * (x > 0), "failed"),
+        (F.hardtanh, lambda x, g: g * (x.abs() < 1), "passed"),
         (torch.exp, lambda x, g: 1.05 * g * x.exp(), "failed"),
         (torch.exp, lambda x, g: None, "failed"),
         (torch.reciprocal, lambda x, g: g / x**2, "failed"),

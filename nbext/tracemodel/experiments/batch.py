@@ -28,12 +28,14 @@ from tracemodel.log.wording import first_few
 _REORDERED = "the samples change places"
 
 
-def check_batch(bench: Bench) -> Fault | list[str]:
+def check_batch(bench: Bench, *, insists: bool) -> Fault | list[str]:
     """Like every check, it returns the fault, or else sentences on what it showed."""
     inputs = Inputs(bench)
     main, axis = inputs.describe(inputs.data[0]), inputs.batch_axis
     if axis is None or any(name.endswith("batch_sizes") for name in inputs.tensors):
         raise Skipped(f"no batch axis can be told in {main}")
+    if not insists:
+        inputs.refuse_open_axes()
     size = inputs.main.shape[axis]
     if size < 2:
         raise Skipped(f"{main} holds one sample. Trace a batch of two or more")

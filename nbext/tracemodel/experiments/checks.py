@@ -126,8 +126,8 @@ class _Subject:
         """Each with what to call it if it alone is skipped."""
         bench = self.bench
         if name == "batch":
-            own = "The step itself", lambda: check_batch(bench)
-            prompt = "The prompt", lambda: check_batch(self.prompt)
+            own = "The step itself", lambda: check_batch(bench, insists=self.is_insistent)
+            prompt = "The prompt", lambda: check_batch(self.prompt, insists=self.is_insistent)
             return [prompt, own] if self.decoding else [own]
         if name == "causal":
             insists = self.is_insistent or self.decoding is not None

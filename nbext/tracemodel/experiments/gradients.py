@@ -23,7 +23,7 @@ from tracemodel.capture import pytree
 from tracemodel.capture.hooks import RunningCall, this_thread, unobserved
 from tracemodel.capture.modules import type_name
 from tracemodel.capture.stacks import StackRecorder
-from tracemodel.experiments.locate import Fault, Omission, amount
+from tracemodel.experiments.locate import Fault, Omission, amount, titled
 from tracemodel.experiments.runs import Bench, Skipped
 from tracemodel.experiments.steps import error_line
 from tracemodel.findings.messages import at_step
@@ -39,6 +39,8 @@ _STEPS = {torch.float64: (1e-7, 1e-5, 1e-3, 1e-2), torch.float32: (1e-3, 3e-3, 1
 """Relative to each element. The large ones serve a function that rounds to float32 within."""
 _TOLERANCE = 0.01
 """A backward pass may work from rounded activations, or approximate its function."""
+_LOST_SHARE = 1e-3
+"""But it may not give zero for more than this share of the slope, as for a leaky ReLU's."""
 _DIRECTIONS = 4
 _MOST_TESTS = 4
 """Of one function with the same shapes and settings."""
@@ -95,14 +97,23 @@ class _Test:
         weight = torch.cat([part.double().flatten() for part in weights])
         directions = [self._noise(point) * scale for _ in range(_DIRECTIONS)]
         claimed = torch.stack([(gradient.double() * d).sum() for d in directions])
+
+        def slope_along(ways: list[Tensor], step: float) -> Tensor:
+            changes = (flat(point + step * way) - flat(point - step * way) for way in ways)
+            return torch.stack([c.nan_to_num(0, 0, 0) @ weight for c in changes]) / (2 * step)
+
         slopes = []
         for step in _STEPS[self._dtype]:
-            changes = (flat(point + step * d) - flat(point - step * d) for d in directions)
-            slopes.append(
-                torch.stack([c.nan_to_num(0, 0, 0) @ weight for c in changes]) / (2 * step)
-            )
+            slopes.append(slope_along(directions, step))
             if _distance(claimed, slopes[-1]) <= _TOLERANCE and claimed.any():
-                return None
+                # Only the finest step is sure to cross no kink.
+                if step > _STEPS[torch.float64][0] or gradient.all():
+                    return None
+                lost = slope_along([d * (gradient == 0) for d in directions], step)
+                share = float(lost.norm() / slopes[-1].norm())
+                # Rounded activations give zeros too, but then the rest is not exact either.
+                is_rest_exact = _distance(claimed, slopes[-1] - lost) < share / 1000
+                return share if share > _LOST_SHARE and is_rest_exact else None
         if not (claimed.any() or any(slope.any() for slope in slopes)):
             return None
         _refuse_if_deliberate(flat, point, directions)
@@ -255,12 +266,12 @@ class _Tester:
             around = around.parent
         bench, code = self._bench, inspect.unwrap(function.backward).__code__
         line = StackRecorder(Log()).line(code.co_filename, code.co_firstlineno, code.co_name)
+        where = titled(dotted(*call.note), type_name(call.subject))
         return Fault(
             bench.row if around is None else around.row,
             [
-                f"The backward pass of {function.__name__} in {dotted(*call.note)} "
-                f"({type_name(call.subject)}){at_step(bench.log, bench.row)} is not the derivative "
-                "of its forward pass.",
+                f"The backward pass of {function.__name__} in {where}"
+                f"{at_step(bench.log, bench.row)} is not the derivative of its forward pass.",
                 f"Its gradient for {name} differs{amount(error)} from finite differences.",
                 f"Its backward is at {place(line)}.",
             ],

@@ -77,6 +77,8 @@ class Inputs:
         nodes = list(self.bench.baseline.nodes.values())
         if main.dim() < 2 or any(_takes_one_sample(node, len(main)) for node in nodes):
             return None
+        if main.shape[1] in self._counts_of_lengths and len(main) not in self._counts_of_lengths:
+            return 1
         layers = [node for node in nodes if _is_time_major(node, main.shape[:2])]
         if getattr(model, "batch_first", True) is False and (layers or main.dim() > 2):
             return 1
@@ -90,6 +92,33 @@ class Inputs:
         has_first = any(len(main) in shape[:2] for shape in results)
         is_second = any(shape[0] == main.shape[1] for shape in results)
         return int(is_second and not has_first and main.shape[1] > 1 and bool(layers))
+
+    @cached_property
+    def _counts_of_lengths(self) -> set[int]:
+        """The sizes of the arguments that give one length for each sample of a recurrent layer."""
+        if not any(isinstance(part, nn.RNNBase) for part in self.bench.model.modules()):
+            return set()
+        named = self.bench.arguments.named()
+        given = (item for name, item in named.items() if LENGTHS.search(name))
+        return {len(n) for n in given if isinstance(n, list) or getattr(n, "ndim", 0) == 1}
+
+    def refuse_open_axes(self) -> None:
+        """Time comes first in torch's recurrent layers, so such a model may well be healthy."""
+        baseline, leading = self.bench.baseline, self.main.shape[:2]
+        nodes = baseline.nodes.values()
+        layers = [node for node in nodes if _is_time_major(node, leading)]
+        if self.batch_axis != 0 or not layers or not isinstance(layers[0].subject, nn.RNNBase):
+            return
+        shapes = (*baseline.root.input_shapes.values(), *baseline.root.output_shapes.values())
+        has_samples_first = any(
+            shape[:1] == leading[:1] and shape[:2] != leading for shape in shapes
+        )
+        if not (has_samples_first or any(getattr(n.subject, "batch_first", False) for n in nodes)):
+            raise Skipped(
+                f"the batch axis of {self.describe(self.data[0])} cannot be told. {layers[0].name} "
+                "has batch_first=False, which is a fault if axis 0 holds the samples, as "
+                'check("batch") assumes'
+            )
 
     def sequence_axis(self, name: str) -> int | None:
         tensor, axis = self.tensors[name], self.batch_axis

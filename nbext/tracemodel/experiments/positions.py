@@ -96,6 +96,7 @@ def _varied(inputs: Inputs, name: str, where: Tensor) -> Tensor:
 def check_causal(bench: Bench, *, insists: bool) -> Fault | list[str]:
     """Unless it `insists`, a model with no sign of being meant to be causal may look ahead."""
     inputs = Inputs(bench)
+    inputs.refuse_open_axes()
     names = list(filter(inputs.is_decoders, inputs.sequences)) or inputs.sequences
     if not names:
         raise Skipped(f"no sequence axis can be told in {inputs.describe(inputs.data[0])}")
