@@ -94,6 +94,8 @@ def test_everything_in_a_log_is_saved(tmp_path):
     public -= {"explained", "training", "settled", "holders", "catch_up"}
     # It only goes into the words of a zoom's findings, which are saved.
     public.remove("zoomed_iteration")
+    # Tokens are the user's text, and so stay out of files.
+    public.remove("last_ids")
     assert public == {*lists, *others, *numeric, "store", "texts", "findings", "is_running"}
     assert [row.message for row in loaded.findings] == [row.message for row in run.findings] != []
     assert all(list(getattr(loaded, name)) == list(getattr(log, name)) for name in lists)

@@ -26,7 +26,10 @@ def describe(bench: Bench, culprit: Culprit, fault: str, cause: str, *details: s
 def why_samples_mix(culprit: Culprit, *, is_reordered: bool) -> str:
     module, operator = culprit.module.subject, culprit.operator
     if getattr(module, "batch_first", True) is False:
-        return "it has batch_first=False, and so takes the samples for the positions of a sequence"
+        return (
+            "it has batch_first=False, and so takes the samples for the positions of a sequence, "
+            "which is right only if you put time first"
+        )
     if "quantized.dynamic" in type(module).__module__:
         return "it quantizes its input with one scale for the whole batch"
     if operator is not None and operator.type == "batch_norm":
