@@ -125,10 +125,12 @@ def sizes_of(values: Tensor, floor: float | None, finite: bool = False) -> Tenso
 
     A masked element counts as zero, so that it never outranks a real one.
     """
-    if floor is not None or not _is_narrow(values):
+    # torch has no threshold for floats of one byte.
+    if not _is_narrow(values) or (floor is not None and values.element_size() == 1):
         real = as_real(values)
         sizes = real.abs() if floor is None else torch.threshold(real, floor, 0).abs_()
         return sizes.nan_to_num_(0, 0) if finite else sizes
+    values = values if floor is None else torch.threshold(values, floor, 0)
     bits, sign = values.view(BITS[values.element_size()]), 1 << 8 * values.element_size() - 1
     sizes = bits & sign - 1
     if values.dtype in _WITHOUT_MINUS_ZERO:
