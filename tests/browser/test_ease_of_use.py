@@ -137,6 +137,8 @@ def test_a_path_and_its_numbers_are_in_sight_together_at_600_pixels(notebook):
     path = row.locator(".tm-column-path button")
     expect(row.locator("td").nth(3)).to_contain_class("tm-column-mean")
     assert all(cell.evaluate(IS_ON_TOP) for cell in (path, row.locator(".tm-column-std")))
+    button(row, "Materialize").focus()
+    assert widget.locator(".tm-table").evaluate("list => list.scrollLeft") == 0
     widget.locator(".tm-table").evaluate("list => { list.scrollLeft = 250 }")
     assert all(cell.evaluate(IS_ON_TOP) for cell in (path, row.locator(".tm-column-norm")))
 

@@ -154,6 +154,10 @@ def test_checks_and_a_patch(notebook):
     button(panel, "Run").click()
     expect(panel.get_by_role("listitem")).to_have_count(4)
     expect(panel).to_contain_text("The output of model changes by")
+    layers = panel.get_by_role("listitem").get_by_role("button")
+    layers.first.press("ArrowDown")
+    expect(layers.nth(1)).to_be_focused()
+    expect(panel.locator("li [tabindex='0']")).to_have_count(1)
     button(panel, "Keep the trace").click()
     expect(panel).to_contain_text("Now in patched")
     is_equal = "patched['layers.1.norm'].output.materialize().eq(donor).all(0).all(0).nonzero()"

@@ -3,6 +3,8 @@ import type { ComponentChildren } from "preact";
 interface Props {
   title?: string;
   "aria-label"?: string;
+  tabIndex?: number;
+  onFocus?: () => void;
   onClick: () => void;
   children: ComponentChildren;
 }

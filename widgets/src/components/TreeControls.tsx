@@ -17,7 +17,8 @@ export function TreeControls({ screen: { steps, unit }, navigation, without = []
       <input
         type="search"
         class="tm-filter"
-        placeholder="Filter by name or type"
+        placeholder="Filter by name"
+        title="Filter by name or type"
         aria-label="Filter"
         spellcheck={false}
         value={view.filter}

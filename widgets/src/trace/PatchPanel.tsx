@@ -27,7 +27,7 @@ export function PatchPanel({ attempt: { subject, result, problem }, onGoTo, onCl
   return (
     <Drawer
       label="Patch"
-      title={subject.name}
+      title={`${subject.name} · patch`}
       subtitle={`step ${subject.step} · run again with a tensor changed`}
       waiting={!result && "Reading its tensors…"}
       problem={problem}
@@ -120,7 +120,7 @@ function PatchForm({ tensors, busy, onRun, onEdit }: FormProps) {
             onKeyDown={onEnter(onSubmit)}
             onInput={(event) => setIndex(event.currentTarget.value)}
           />
-          <span class="tm-faint">of {grouped(slicing.parts)}</span>
+          <span class="tm-faint">of 0–{grouped(slicing.parts - 1)}</span>
         </label>
       )}
       with
@@ -153,6 +153,18 @@ function Effects({ effect, onGoTo }: { effect: Effect; onGoTo: (call: number) =>
   }, [effect]);
   const sizes = effect.rows.map(({ change }) => Number(change)).filter(Number.isFinite);
   const largest = Math.max(...sizes) || 1;
+  // Tab stops at one layer, and the arrow keys go to the others.
+  const [stop, setStop] = useState(0);
+  function onKeyDown(event: KeyboardEvent) {
+    const links = (event.currentTarget as HTMLElement).querySelectorAll("button");
+    const next = { ArrowDown: stop + 1, ArrowUp: stop - 1, Home: 0, End: links.length - 1 }[
+      event.key
+    ];
+    if (next === undefined) return;
+    event.preventDefault();
+    event.stopPropagation();
+    links[next]?.focus();
+  }
   const keep = {
     label: "Keep the trace",
     title: "Put the trace of the patched run in a new variable, to show it or to compare it",
@@ -171,10 +183,15 @@ function Effects({ effect, onGoTo }: { effect: Effect; onGoTo: (call: number) =>
         <strong role="status">{effect.summary}</strong>
         <Actions actions={[keep]} />
       </div>
-      <ul class="tm-effects" aria-label="Effect on the later layers">
-        {effect.rows.map(({ call, name, change, note }) => (
+      <ul class="tm-effects" aria-label="Effect on the later layers" onKeyDown={onKeyDown}>
+        {effect.rows.map(({ call, name, change, note }, position) => (
           <li key={call}>
-            <Link title={name} onClick={() => onGoTo(call)}>
+            <Link
+              title={name}
+              tabIndex={position === stop ? 0 : -1}
+              onFocus={() => setStop(position)}
+              onClick={() => onGoTo(call)}
+            >
               {name}
             </Link>
             <span class={change === 0 ? "tm-faint" : ""}>

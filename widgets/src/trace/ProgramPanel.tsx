@@ -12,7 +12,7 @@ export function ProgramPanel({ attempt: { subject, result, problem }, onClose }:
   return (
     <Drawer
       label="Program"
-      title={subject.name}
+      title={`${subject.name} · program`}
       subtitle={`step ${subject.step} · as Python over torch operators`}
       waiting={!result && "Running the call again to write it down…"}
       problem={problem}

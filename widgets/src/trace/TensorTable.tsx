@@ -49,10 +49,10 @@ export function TensorTable({ listing, shown, screen, onOrder, onMaterialize, ..
           title={`Draw it across ${screen.unit}s`}
           aria-pressed={row.slot === charted}
         >
-          {row.name}
+          <bdi>{row.name}</bdi>
         </button>
       ) : (
-        row.name
+        <bdi>{row.name}</bdi>
       ),
   };
   const source: Column<TensorRow> = {

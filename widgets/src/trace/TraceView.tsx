@@ -10,7 +10,7 @@ import { UNSORTED } from "../components/Table";
 import { Tabs } from "../components/Tabs";
 import { TreeControls } from "../components/TreeControls";
 import { Verdict } from "../components/Verdict";
-import { grouped } from "../format";
+import { classes, grouped } from "../format";
 import { useAttempt } from "../hooks/useAttempt";
 import { useNavigation } from "../hooks/useNavigation";
 import { type Selection, useSharedSelection } from "../hooks/useSharedSelection";
@@ -113,6 +113,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
   );
   if (!screen.steps) return verdict;
 
+  const hasSteps = screen.steps.first !== screen.steps.last;
   const listing = { call: null, text: view.filter, ...order };
   const costs = { ...costing, step: view.step, text: view.filter, prune: view.prune };
   const tables = { shown: tensor.attempt?.subject.slot, screen, onMaterialize: tensor.start };
@@ -141,12 +142,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
             listing={tab === PARAMETERS ? null : tab === COST ? costs : listing}
             onSave={() => setSaving(!saving)}
           />
-          {replays && (
-            <ChecksMenu
-              call={screen.steps.first === screen.steps.last ? null : selected}
-              onRun={checks.start}
-            />
-          )}
+          {replays && <ChecksMenu call={hasSteps ? selected : null} onRun={checks.start} />}
         </div>
       </div>
       {screen.generates && tab === LAYERS && <StepTokens step={view.step} onStep={toStep} />}
@@ -186,7 +182,11 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
           />
         </div>
       ) : (
-        <div class="tm-panes" role="tabpanel" aria-label={tab}>
+        <div
+          class={classes("tm-panes", hasSteps && "tm-with-history")}
+          role="tabpanel"
+          aria-label={tab}
+        >
           <LayerTree navigation={navigation} unit={screen.unit} draw={drawLine} />
           {selected === null ? (
             <p class="tm-call tm-empty">Select a call to see its tensors.</p>
