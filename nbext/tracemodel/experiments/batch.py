@@ -38,7 +38,7 @@ def check_batch(bench: Bench, *, insists: bool) -> Fault | list[str]:
         inputs.refuse_open_axes()
     size = inputs.main.shape[axis]
     if size < 2:
-        raise Skipped(f"{main} holds one sample. Trace a batch of two or more")
+        raise Skipped("the batch has one sample. Trace a batch of two or more")
     readout = Readout.of(bench.baseline, lambda shape: size in shape[: axis + 1])
     if readout is None:
         raise Skipped(f"no result has an axis for the {size} samples of {main}")
