@@ -92,7 +92,7 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype in _NARROW_FLOATS + _WITHOUT_MINUS_ZERO
 
 
-def chunk_size(tensor: Tensor) -> int:
+def _chunk_size(tensor: Tensor) -> int:
     """How many elements to work on at once, few enough to stay in the processor's cache."""
     return CHUNK_ELEMENTS * (8 // tensor.element_size() if _is_narrow(tensor) else 1)
 
@@ -101,12 +101,12 @@ def _chunks(tensor: Tensor) -> Iterator[tuple[list[int], Tensor]]:
     """The stored elements in row-major order, each chunk with its first index."""
     if tensor.is_sparse:
         tensor = tensor.values()
-    if tensor.numel() <= chunk_size(tensor):
+    if tensor.numel() <= _chunk_size(tensor):
         if tensor.numel():
             yield [0] * tensor.ndim, tensor
         return
     axis, length = next(pair for pair in enumerate(tensor.shape) if pair[1] > 1)
-    step = max(1, chunk_size(tensor) * length // tensor.numel())
+    step = max(1, _chunk_size(tensor) * length // tensor.numel())
     step -= step % 64 if step > 64 else 0
     for start in range(0, length, step):
         for corner, chunk in _chunks(tensor.narrow(axis, start, min(step, length - start))):

@@ -285,7 +285,8 @@ def _gather(tensor: Tensor, window: Window, down: Tensor, across: Tensor) -> Ten
 def _pick_dense(tensor: Tensor, window: Window) -> _Cells:
     matrix, rows, columns = matrix_of(tensor, window), window.rows, window.columns
     down, across = _corners(rows, columns)
-    cells_at_once = max(1, elements.chunk_size(tensor) // (rows.block * columns.block))
+    # A part takes many small steps, so it is larger than a chunk.
+    cells_at_once = max(1, 4 * elements.CHUNK_ELEMENTS // (rows.block * columns.block))
     width = min(columns.length, cells_at_once)
     height = cells_at_once // width
     corners = itertools.product(range(0, rows.length, height), range(0, columns.length, width))
