@@ -114,8 +114,11 @@ def test_another_run_is_refused(edit, problem):
 def test_what_cannot_be_profiled(tmp_path):
     model = models.mlp()
     run = traced(model, torch.ones(2, 8))
-    for step in (1, -1, "0", False):
-        with pytest.raises(ValueError, match="step must be"):
+    for step in ("0", False, 0.0):
+        with pytest.raises(ValueError, match="step must be a whole number"):
+            run.profile(step)
+    for step in (1, -1):
+        with pytest.raises(ValueError, match=f"Step {step} was not recorded. There is step 0"):
             run.profile(step)
     with pytest.raises(ReplayError, match="loaded from disk"):
         tracemodel.load(run.save(tmp_path / "run")).profile()

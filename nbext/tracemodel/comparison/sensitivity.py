@@ -36,6 +36,7 @@ from tracemodel.replay.rerun import (
     Replay,
     outputs_of,
     replace_outputs,
+    require_step,
     rerun,
     set_up,
 )
@@ -87,9 +88,8 @@ def sensitivity(
     steps = np.unique(side.steps[calls[is_wanted]]).tolist()
     if not steps:
         raise OptionError("No layers of the two runs pair up. rename= pairs them by their paths.")
-    if step is not None and (isinstance(step, bool) or step not in steps):
-        known = f"they run from {steps[0]:,} to {steps[-1]:,}"
-        raise OptionError(f"step must be one of the steps that were compared ({known}): {step!r}.")
+    if step is not None:
+        require_step(step, steps, "compared")
     chosen = np.flatnonzero(is_wanted & (side.steps[calls] == (steps[0] if step is None else step)))
     layers = _layers(outcome, chosen.tolist())
     roots = [

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tracemodel.capture.hooks import RunningCall
 from tracemodel.findings.messages import at_step
-from tracemodel.log.errors import OptionError, ReplayError
+from tracemodel.log.errors import ReplayError
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name
 from tracemodel.measure.tensors import fingerprint_of
-from tracemodel.replay.rerun import Replay, differing, outputs_of, rerun, set_up
+from tracemodel.replay.rerun import Replay, differing, outputs_of, require_step, rerun, set_up
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals, is_recorded_but_for_rounding, is_rounded
@@ -41,15 +41,11 @@ def outermost_rows(recording: Recording) -> list[int]:
 def rows_of_step(recording: Recording, step: int | None) -> list[int]:
     """The outermost calls of that step, or else the last call of each outermost module."""
     log = recording.log
-    if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__")):
-        raise OptionError(f"step must be a whole number, not {step!r}.")
     steps = log.calls.column("step")
     if not len(steps):
         raise ReplayError("No call was recorded, so there is nothing to run again.")
-    if step is not None and step not in steps:
-        first, last = int(steps.min()), int(steps.max())
-        known = f"is step {first}" if first == last else f"are steps from {first} to {last}"
-        raise OptionError(f"Step {step} was not recorded. There {known}.")
+    if step is not None:
+        require_step(step, steps.tolist(), "recorded")
     rows = [row for row in outermost_rows(recording) if step in (None, steps[row])]
     if not rows:
         # This raises the reason, if there is another than that no module ran.

@@ -25,13 +25,13 @@ from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall, this_thread
 from tracemodel.capture.modules import is_transparent, type_name
 from tracemodel.capture.scene import storage_of
-from tracemodel.log.errors import OptionError, ReplayError
+from tracemodel.log.errors import ReplayError
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Gap, Role
 from tracemodel.log.wording import call_name, dotted
 from tracemodel.measure.tensors import Unreadable, content_of, is_ordinary, signature_of, unwrap
 from tracemodel.replay.objects import is_parameter
-from tracemodel.replay.rerun import Replay, Stop, outputs_of, rerun, set_up
+from tracemodel.replay.rerun import Replay, Stop, outputs_of, require_step, rerun, set_up
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals
@@ -100,10 +100,7 @@ def calls_of_step(log: Log, step: int | None) -> list[int]:
         raise ReplayError("No call of a module was recorded, so there is nothing to profile.")
     steps = log.index.calls["step"][modules]
     wanted = steps[-1] if step is None else step
-    if isinstance(wanted, bool) or not isinstance(wanted, int | np.integer) or wanted not in steps:
-        raise OptionError(
-            f"step must be a recorded step, such as {steps.min()} or {steps.max()}, not {step!r}."
-        )
+    require_step(wanted, steps.tolist(), "recorded")
     calls: list[int] = modules[steps == wanted].tolist()
     return calls
 

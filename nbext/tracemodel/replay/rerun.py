@@ -16,9 +16,10 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial, wraps
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -31,7 +32,7 @@ from tracemodel.capture.intercept import Undo, run_module
 from tracemodel.capture.modules import is_transparent, joined, named_modules, type_name
 from tracemodel.capture.ops import Operator
 from tracemodel.capture.pytree import reachable_tensors
-from tracemodel.log.errors import ReplayError, TensorUnavailable
+from tracemodel.log.errors import OptionError, ReplayError, TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.schema import Role
 from tracemodel.measure.tensors import fingerprint_of, signature_of, unwrap
@@ -374,3 +375,14 @@ def is_value(log: Log, value: int, tensor: Tensor, *, unread: bool = False) -> b
     with torch_private.no_function_modes():
         signature = signature_of(unwrap(tensor))
     return (signature.shape, signature.dtype) == (recorded.shape, recorded.dtype)
+
+
+def require_step(step: int, steps: Iterable[int], done: str) -> None:
+    """Refuse a user's `step=` unless it is among the steps that were `done`, as in "recorded"."""
+    if isinstance(step, bool) or not isinstance(step, Integral):
+        raise OptionError(f"step must be a whole number, not {step!r}.")
+    if step not in (known := set(steps)):
+        first, last = min(known), max(known)
+        there = f"is step {first}" if first == last else f"are steps from {first} to {last}"
+        gaps = ", with gaps" * (len(known) <= last - first)
+        raise OptionError(f"Step {step} was not {done}. There {there}{gaps}.")
