@@ -42,9 +42,9 @@ def test_the_attention_the_cache_and_the_source_of_a_call(notebook):
     )
     expect(output).to_contain_text("True True")
     button(widget, "Attention").click()
-    expect(panel).to_contain_text("The recorded run cannot be reproduced")
+    expect(panel).to_contain_text("The step no longer runs as it was recorded")
     button(widget, "Next step").click()
-    expect(widget.get_by_label("Selected call")).to_contain_text("cannot be reproduced")
+    expect(widget.get_by_label("Selected call")).to_contain_text("no longer runs")
 
 
 def test_the_cost_tab(notebook):

@@ -116,6 +116,10 @@ def test_a_step_that_is_not_reproduced_is_refused():
     model[2].bias.data += 1e-6
     with pytest.raises(tracemodel.ReplayError, match=r"model\.2 differs. Its weights or code"):
         run.rerun({run["0"].output: torch.neg})
+    with torch.no_grad():
+        model[0].weight.mul_(2)
+    with pytest.raises(tracemodel.ReplayError, match=r"0\.weight for one"):
+        run.rerun({run["0"].output: torch.neg})
     with tracemodel.trace() as run:
         model(x).sum().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()

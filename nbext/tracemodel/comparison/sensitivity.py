@@ -23,7 +23,7 @@ from tracemodel.comparison import metrics
 from tracemodel.comparison.evidence import is_loss_site
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES
-from tracemodel.experiments.steps import NotReproduced, error_line, on_step, reproduce
+from tracemodel.experiments.steps import error_line, on_step, reproduce
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.index import Groups
 from tracemodel.log.schema import NONE, CallFlag, Role
@@ -32,6 +32,7 @@ from tracemodel.log.wording import progress
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.backup import borrow_modes, borrow_random_state, preserve
 from tracemodel.replay.rerun import (
+    NotReproduced,
     OnCall,
     Replay,
     outputs_of,

@@ -15,10 +15,11 @@ from tracemodel.experiments.gradients import check_gradients
 from tracemodel.experiments.locate import Fault, Omission
 from tracemodel.experiments.positions import check_causal, check_padding
 from tracemodel.experiments.runs import Bench, Skipped
-from tracemodel.experiments.steps import NotReproduced, reproduce, rows_of_step
+from tracemodel.experiments.steps import reproduce, rows_of_step
 from tracemodel.log.errors import OptionError, ReplayError
 from tracemodel.log.schema import NONE
 from tracemodel.log.wording import progress
+from tracemodel.replay.rerun import NotReproduced
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals

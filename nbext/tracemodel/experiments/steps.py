@@ -14,16 +14,21 @@ from tracemodel.log.errors import ReplayError
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.wording import call_name
 from tracemodel.measure.tensors import fingerprint_of
-from tracemodel.replay.rerun import Replay, differing, outputs_of, require_step, rerun, set_up
+from tracemodel.replay.rerun import (
+    Replay,
+    changed_weights,
+    differing,
+    not_reproduced,
+    outputs_of,
+    require_step,
+    rerun,
+    set_up,
+)
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals, is_recorded_but_for_rounding, is_rounded
 
 ResultT = TypeVar("ResultT")
-
-
-class NotReproduced(ReplayError):
-    """A run of the step, with nothing changed, is not the recorded run."""
 
 
 def outermost_rows(recording: Recording) -> list[int]:
@@ -84,8 +89,10 @@ class _Outcome(NamedTuple):
     difference: str | None
     """How the run first differs from the recorded one."""
     outputs: dict[str, Tensor]
-    lost: list[str]
-    """The weights that the traced loop has changed since the step."""
+    cause: str
+    """What is known of changes to the weights, if the run differs."""
+    is_trained: bool
+    """Whether the traced loop has changed them since the step, or may have."""
 
 
 def reproduce(recording: Recording, row: int) -> bool:
@@ -98,22 +105,18 @@ def reproduce(recording: Recording, row: int) -> bool:
     if first.difference is None:
         return True
     snapshot = recording.snapshot_of(row)
-    advice = "Undo that change, or trace again."
-    cause = "Its weights or code have changed since the trace"
-    if first.lost:
-        cause = f"The traced loop has changed its weights since ({first.lost[0]})"
-        advice = "Trace one more forward pass, after the last update, and use that trace."
-    elif first.outputs:
+    cause = first.cause or (
+        "Its weights or code have changed since the trace. Undo that change, or trace again."
+    )
+    if first.outputs and not first.is_trained:
         second = on_step(recording, row, _run_unchanged).outputs
         pairs = [(tensor, second.get(name, tensor)) for name, tensor in first.outputs.items()]
         if any(fingerprint_of(tensor) != fingerprint_of(other) for tensor, other in pairs):
             is_close = is_recorded_but_for_rounding(recording.log, snapshot.first_row, second)
             if is_close is not False and all(starmap(is_rounded, pairs)):
                 return False
-            cause, advice = "It differs from run to run", 'check("determinism") shows where.'
-    raise NotReproduced(
-        f"The step no longer runs as it was recorded: {first.difference}. {cause}. {advice}"
-    )
+            cause = 'It differs from run to run. check("determinism") shows where.'
+    raise not_reproduced(first.difference, cause)
 
 
 def _run_unchanged(step: Replay) -> _Outcome:
@@ -139,8 +142,9 @@ def _run_unchanged(step: Replay) -> _Outcome:
         if type(error).__name__ not in crashes:
             differences.append(f"it raises {error_line(error)}")
     differences += [f"{call_name(log, row)} is not called" for row in sorted(waiting)[:1]]
-    lost = [*step.changes.lost.values(), *step.changes.suspect.values()]
-    return _Outcome(next(iter(differences), None), outputs, lost)
+    cause = changed_weights(step) if differences else ""
+    is_trained = bool(step.changes.lost or step.changes.suspect)
+    return _Outcome(next(iter(differences), None), outputs, cause, is_trained)
 
 
 def first_line(error: BaseException) -> str:

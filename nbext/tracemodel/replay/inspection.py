@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall
-from tracemodel.capture.modules import joined
 from tracemodel.capture.pytree import reachable, tensors_in
 from tracemodel.log import forms
 from tracemodel.log.errors import ReplayError, TensorUnavailable
@@ -24,7 +23,16 @@ from tracemodel.measure.tensors import Unreadable, content_of, unwrap
 from tracemodel.replay.arguments import Arguments
 from tracemodel.replay.backup import is_of_a_library
 from tracemodel.replay.objects import is_parameter
-from tracemodel.replay.rerun import Replay, Stop, differing, outputs_of, rerun, set_up
+from tracemodel.replay.rerun import (
+    Replay,
+    Stop,
+    changed_weights,
+    differing,
+    not_reproduced,
+    outputs_of,
+    rerun,
+    set_up,
+)
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals
@@ -83,28 +91,19 @@ def inspect(recording: Recording, row: int, inspector: Inspector) -> None:
         except Exception as error:
             # What a call found before it crashed is often the very cause.
             if not (within and failure and failure.type == type(error).__name__):
-                raise not_reproduced(step, f"it now fails with {error!r}") from error
+                raise _refusal(step, f"it now fails with {error!r}") from error
         if strays or not (has_returned or (within and failure)):
             missed = f"it no longer gets to the end of {call_name(log, row)}"
-            raise not_reproduced(step, strays[0] if strays else missed)
+            raise _refusal(step, strays[0] if strays else missed)
         inspector.finish(step)
 
 
-def not_reproduced(step: Replay, symptom: str) -> ReplayError:
-    """The refusal, with the cause as far as it is known."""
-    snapshot, lost = step.snapshot, step.changes.lost
-    edited = snapshot.state.edited_weights(step.subject.named_modules()) if snapshot.state else {}
-    names = [joined(*key) for key, weight in edited.items() if id(weight) not in step.changes.twins]
-    if lost:
-        cause = step.recording.updates.why_lost(snapshot, lost.values())
-        advice = "Trace a forward pass with the weights as they are now."
-    elif names:
-        cause = f"The weights have changed since the call, {names[0]} for one."
-        advice = "Undo that change, or trace again."
-    else:
-        cause = "The weights or the code have changed since the call, or it is not deterministic."
-        advice = "Trace again, if need be under torch.use_deterministic_algorithms(True)."
-    return ReplayError(f"The recorded run cannot be reproduced: {symptom}.", cause, advice)
+def _refusal(step: Replay, symptom: str) -> ReplayError:
+    unknown = (
+        "The weights or the code have changed since the call, or it is not deterministic. "
+        "Trace again, if need be under torch.use_deterministic_algorithms(True)."
+    )
+    return not_reproduced(symptom, changed_weights(step) or unknown)
 
 
 def may_have_cache(log: Log, row: int) -> bool:

@@ -31,7 +31,15 @@ from tracemodel.log.schema import NONE, CallFlag, Gap, Role
 from tracemodel.log.wording import call_name, dotted
 from tracemodel.measure.tensors import Unreadable, content_of, is_ordinary, signature_of, unwrap
 from tracemodel.replay.objects import is_parameter
-from tracemodel.replay.rerun import Replay, Stop, outputs_of, require_step, rerun, set_up
+from tracemodel.replay.rerun import (
+    Replay,
+    Stop,
+    not_reproduced,
+    outputs_of,
+    require_step,
+    rerun,
+    set_up,
+)
 from tracemodel.replay.snapshot import Recording
 from tracemodel.replay.stage import on_private_stage
 from tracemodel.replay.verify import Globals
@@ -159,10 +167,8 @@ def _run(recording: Recording, row: int, gauge: _Gauge) -> None:
 
 
 def _refusal(symptom: str) -> ReplayError:
-    return ReplayError(
-        f"The recorded run cannot be reproduced: {symptom}. Its layers or its code have changed, "
-        "or what runs depends on weights that have. Trace again."
-    )
+    cause = "Its layers or its code have changed, or what runs depends on weights that have."
+    return not_reproduced(symptom, f"{cause} Trace again.")
 
 
 class _Gauge:

@@ -386,3 +386,25 @@ def require_step(step: int, steps: Iterable[int], done: str) -> None:
         there = f"is step {first}" if first == last else f"are steps from {first} to {last}"
         gaps = ", with gaps" * (len(known) <= last - first)
         raise OptionError(f"Step {step} was not {done}. There {there}{gaps}.")
+
+
+class NotReproduced(ReplayError):
+    """A run of the step, with nothing changed, is not the recorded run."""
+
+
+def not_reproduced(symptom: str, cause: str) -> NotReproduced:
+    """`cause` is whole sentences, the last of which says what to do."""
+    return NotReproduced(f"The step no longer runs as it was recorded: {symptom}.", cause)
+
+
+def changed_weights(step: Replay) -> str:
+    """A `cause` for `not_reproduced`, if weights are known to have changed, or may have."""
+    snapshot, changes = step.snapshot, step.changes
+    if names := [*changes.lost.values(), *changes.suspect.values()]:
+        verb = "has" if changes.lost else "may have"
+        cause = step.recording.updates.why_lost(snapshot, names, verb)
+        return f"{cause} Trace one more forward pass, after the last update, and use that trace."
+    edited = snapshot.state.edited_weights(step.subject.named_modules()) if snapshot.state else {}
+    names = [joined(*key) for key, weight in edited.items() if id(weight) not in changes.twins]
+    advice = "Undo that change, or trace again."
+    return f"The weights have changed since the call, {names[0]} for one. {advice}" if names else ""
