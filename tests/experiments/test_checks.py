@@ -13,6 +13,8 @@ import tracemodel
 from tests import models
 from tests.models import Apply
 from tests.replay.oracle import same
+from tracemodel.experiments.locate import relative_error
+from tracemodel.replay.verify import is_rounded
 
 IDS = models.tokens(7, batch=3)
 RIGHT = (torch.arange(7) < torch.tensor([[7], [5], [3]])).long()
@@ -490,3 +492,11 @@ def test_steps_and_refusals():
     model[0].weight.data *= 2
     with pytest.raises(tracemodel.ReplayError, match="no longer runs as it was recorded"):
         run.check()
+
+
+@pytest.mark.parametrize("fill", [-9984, -1e4, -1e9])
+def test_a_mask_hides_no_error(fill):
+    # bfloat16 rounds -10,000 to the first.
+    scores, other = (torch.tensor([1, 1, last, fill], dtype=torch.bfloat16) for last in (1, 2))
+    assert relative_error(scores, other) == pytest.approx(3**-0.5)
+    assert not is_rounded(other, scores)

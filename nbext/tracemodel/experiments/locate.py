@@ -16,13 +16,14 @@ from torch import Tensor
 
 from tracemodel.experiments.runs import ROOT, Key, Node, Run
 from tracemodel.findings.messages import cite
+from tracemodel.log.index import SMALLEST_FILL
 from tracemodel.log.log import Log
 from tracemodel.log.wording import number
 
 View: TypeAlias = Callable[[Tensor, Tensor], Iterator[tuple[Tensor, Tensor]]]
 """From a tensor of the reference run and of the other: the parts to compare, for each layout."""
 
-_MASKED = 1e4
+_MASKED = -SMALLEST_FILL
 """Values beyond this are taken for a mask's, unless most are."""
 
 
@@ -44,12 +45,16 @@ def whole(reference: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def relative_error(reference: Tensor, other: Tensor) -> float:
-    """The norm of the difference over that of the reference. Integers agree or do not."""
+    """The norm of the difference over that of the reference. Integers agree or do not.
+
+    Huge values are left out of the reference's norm, so that they hide no leak. That overstates
+    an error in them, so a figure that stands by itself comes from `comparison.metrics`.
+    """
     if reference.dtype == other.dtype and torch.equal(reference, other):
         return 0.0
     if not (reference.is_floating_point() or reference.is_complex()):
         return math.inf
-    wide = torch.complex64 if reference.is_complex() else torch.float64
+    wide = torch.complex128 if reference.is_complex() else torch.float64
     ours, theirs = reference.to(wide), other.to(wide)
     difference = (ours - theirs).where((ours != theirs) & ~(ours.isnan() & theirs.isnan()), 0)
     sizes = ours.abs().nan_to_num(0, 0, 0)

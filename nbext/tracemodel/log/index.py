@@ -37,7 +37,7 @@ _WIDE_FILL = -1.6e38
 """Half the least float32 or bfloat16."""
 _HALF_FILLS = -65504, -65000
 """The least float16, plus a score."""
-_SMALLEST_FILL = -9900
+SMALLEST_FILL = -9900
 """A mask that holds nothing above zero may be filled with as little as -10,000, rounded."""
 _SLOTS_AT_ONCE = 1 << 15
 """Few enough that the temporaries stay in the processor's cache."""
@@ -304,10 +304,10 @@ class LogIndex:
         members of its list: in one step, all of them are masked or none is.
         """
         low, high, values = self.values["min"], self.values["max"], self.slots["value"]
-        if not (low <= _SMALLEST_FILL).any():
+        if not (low <= SMALLEST_FILL).any():
             return np.zeros(self.slots.length, bool)
         is_filled = (low <= _WIDE_FILL) | ((low >= _HALF_FILLS[0]) & (low <= _HALF_FILLS[1]))
-        is_filled = (is_filled & (high < low / -50)) | ((high == 0) & (low <= _SMALLEST_FILL))
+        is_filled = (is_filled & (high < low / -50)) | ((high == 0) & (low <= SMALLEST_FILL))
         is_masked: Column = is_filled[values]
         # A mask that hides nothing is all zeros, and so tells nothing of its neighbours.
         is_plain = ~is_filled & ((low < 0) | (high > 0))

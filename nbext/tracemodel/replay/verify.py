@@ -23,6 +23,7 @@ from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall
 from tracemodel.capture.modules import joined, type_name, weights_of
 from tracemodel.log.errors import ReplayError, TensorUnavailable
+from tracemodel.log.index import SMALLEST_FILL
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role, Summary
 from tracemodel.measure.tensors import fingerprint_of, is_ordinary, unwrap
@@ -534,7 +535,8 @@ def is_rounded(tensor: Tensor, other: Tensor) -> bool:
         left, right = (side.cpu().double() for side in pair)
         error = (left - right).where((left != right) & ~(left.isnan() & right.isnan()), 0)
         # The huge values of masks must not hide an error in the others.
-        return bool(error.norm() <= allowed * right.where(right.abs() < 1e4, 0).norm()) or bool(
+        size = right.where(right.abs() < -SMALLEST_FILL, 0).norm()
+        return bool(error.norm() <= allowed * size) or bool(
             (error.abs() <= allowed * right.nan_to_num(0, 0, 0).abs()).all()
         )
 

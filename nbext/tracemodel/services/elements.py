@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tracemodel.log.index import SMALLEST_FILL
 from tracemodel.services.protocol import Json, json_number
 
 CHUNK_ELEMENTS = 1 << 18
@@ -274,7 +275,7 @@ def _scan(tensor: Tensor, floor: float | None) -> _Scan:
 
 def _is_fill(scan: _Scan) -> bool:
     """Whether the least value is one that code masks with, perhaps with a score added to it."""
-    if not scan.low < -9900:
+    if not scan.low < SMALLEST_FILL:
         return False
     round_number = -(10.0 ** min(308, round(math.log10(-scan.low))))
     # An activation can be near -10,000 by chance, so a fill that small must show more than that.
