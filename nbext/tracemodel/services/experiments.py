@@ -237,7 +237,7 @@ def _effect(original: Trace, patched: Trace, slot: int) -> Json:
 
 def _change(before: TensorRecord | None, after: TensorRecord | None) -> tuple[float, str, str]:
     """Returns (the relative change or NaN, a word in its place, a sentence about a result)."""
-    from tracemodel.experiments.locate import relative_error
+    from tracemodel.comparison.metrics import Tolerance, measure
 
     if before is None or after is None:
         return torch.nan, "no tensor", ""
@@ -253,15 +253,13 @@ def _change(before: TensorRecord | None, after: TensorRecord | None) -> tuple[fl
         return torch.nan, "differs", ""
     if (after.nan or 0) > (before.nan or 0):
         return torch.nan, "NaN", ""
+    found = measure(ours, theirs, Tolerance(0, 0), skip_fills=True)
+    change = torch.inf if found.non_finite_mismatches else found.relative_error
     if not before._log.names[before._log.slots[before._slot].name].endswith("logits"):
-        return relative_error(ours, theirs), "", ""
+        return change, "", ""
     flips = ours.argmax(-1) != theirs.argmax(-1)
     flipped = f"{int(flips.sum()):,} of {count(flips.numel(), 'top prediction')} changed"
-    return (
-        relative_error(ours, theirs),
-        "",
-        f" {flipped if flips.any() else 'No top prediction changed'}.",
-    )
+    return change, "", f" {flipped if flips.any() else 'No top prediction changed'}."
 
 
 def _in_words(change: float, note: str) -> str:
