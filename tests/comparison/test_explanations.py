@@ -184,3 +184,18 @@ def test_one_class_may_hold_a_value_in_another_order_if_it_is_put_back(order, dt
     )
     compare(reference, both).assert_close()
     assert compare(reference, one).first.reference.path == "q"
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_an_attribute_is_known_only_at_the_first_call(step):
+    runs = []
+    for slope in (0.1, 0.2):
+        model = nn.LeakyReLU(slope)
+        with tracemodel.trace() as run:
+            # The slope has no effect on the earlier step.
+            for sign in [1] * step + [-1]:
+                model(sign * torch.ones(4))
+        runs.append(run)
+    remark = " (as of the module's first call)" * step
+    message = tracemodel.compare(*runs).first_divergence.message
+    assert f"The attribute negative_slope differs: 0.1 against 0.2{remark}." in message

@@ -325,7 +325,15 @@ def _possible_causes(outcome: Outcome, pair: int) -> list[str]:
 def known_differences(outcome: Outcome, pair: int) -> list[str]:
     """The differences that need no tensor to be read."""
     calls = [(side, int(calls[pair])) for side, calls in outcome.sides()]
-    return [*_settings(calls), *_missing_weights(outcome, pair)]
+    when = _first_call_remark(*calls[0]) or _first_call_remark(*calls[1])
+    settings = [f"{line.removesuffix('.')}{when}." for line in _settings(calls)]
+    return [*settings, *_missing_weights(outcome, pair)]
+
+
+def _first_call_remark(side: Side, call: int) -> str:
+    """A module's attributes and hooks are noted once, and may be others by a later call."""
+    is_later = side.steps[call] > 0 or side.sites[call] in side.sites[:call]
+    return " (as of the module's first call)" if is_later else ""
 
 
 def _hooks(outcome: Outcome, pair: int) -> Iterator[str]:
@@ -334,8 +342,9 @@ def _hooks(outcome: Outcome, pair: int) -> Iterator[str]:
         ours, theirs = side.log.site_of(calls[pair]).hooks, other.log.site_of(partners[pair]).hooks
         doubt = f" The {other.label} does not record hooks." if theirs is None else ""
         name = call_name(side.log, calls[pair])
+        when = _first_call_remark(side, calls[pair]) or _first_call_remark(other, partners[pair])
         for hook in Counter(ours) - Counter(theirs):
-            yield f"The {side.label}'s {name} has the {hook}.{doubt}"
+            yield f"The {side.label}'s {name} has the {hook}{when}.{doubt}"
 
 
 def _tf32(outcome: Outcome) -> Iterator[str]:
