@@ -124,7 +124,7 @@ def test_generate_of_an_encoder_decoder_and_a_later_step():
         assert frame.output_effect[path] == pytest.approx(effect, rel=1e-4)
     later = comparison.sensitivity(step=1)
     assert later.output_effect[0] > 0 and not later.path.str.startswith("encoder").any()
-    with pytest.raises(ValueError, match="Step 2 was not compared. There are steps from 0 to 1"):
+    with pytest.raises(ValueError, match=r"Step 2 was not compared.* from 0 to 1"):
         comparison.sensitivity(step=2)
 
 

@@ -212,9 +212,7 @@ def _plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: tensor
         for name, tensor in tensors.items()
-        if is_ordinary(tensor)
-        and not isinstance(tensor, nn.Parameter)
-        and not torch_private.is_transformed(tensor)
+        if is_ordinary(tensor) and not isinstance(tensor, nn.Parameter)
     }
 
 

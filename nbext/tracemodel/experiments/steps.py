@@ -90,7 +90,7 @@ class _Outcome(NamedTuple):
     """How the run first differs from the recorded one."""
     outputs: dict[str, Tensor]
     cause: str
-    """What is known of changes to the weights, if the run differs."""
+    """What is known of changes to the weights."""
     is_trained: bool
     """Whether the traced loop has changed them since the step, or may have."""
 
@@ -132,6 +132,7 @@ def _run_unchanged(step: Replay) -> _Outcome:
     failures = [log.failures[row] for row in step.rows if row in log.failures]
     crashes = [failure.type for failure in failures if not failure.interrupt]
     outputs: dict[str, Tensor] = {}
+    cause = changed_weights(step)
     try:
         outputs = outputs_of(step, step.backup.rescue(rerun(step, on_exit=on_exit)))
         if step.rows[0] in log.failures and crashes:
@@ -142,7 +143,6 @@ def _run_unchanged(step: Replay) -> _Outcome:
         if type(error).__name__ not in crashes:
             differences.append(f"it raises {error_line(error)}")
     differences += [f"{call_name(log, row)} is not called" for row in sorted(waiting)[:1]]
-    cause = changed_weights(step) if differences else ""
     is_trained = bool(step.changes.lost or step.changes.suspect)
     return _Outcome(next(iter(differences), None), outputs, cause, is_trained)
 

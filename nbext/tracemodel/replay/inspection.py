@@ -14,7 +14,7 @@ from tracemodel import torch_private
 from tracemodel.capture.hooks import RunningCall
 from tracemodel.capture.pytree import reachable, tensors_in
 from tracemodel.log import forms
-from tracemodel.log.errors import ReplayError, TensorUnavailable
+from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.store import copy_to_host, join
@@ -86,24 +86,20 @@ def inspect(recording: Recording, row: int, inspector: Inspector) -> None:
     with Globals(recording, row).rollback_on_error():
         step = set_up(recording, row, everything=True)
         operators = inspector.operators or log.site_of(row).kind == "op"
+        cause = changed_weights(step) or (
+            "The weights or the code have changed since the call, or it is not deterministic. "
+            "Trace again, if need be under torch.use_deterministic_algorithms(True)."
+        )
         try:
             rerun(step, on_enter, on_exit, operators=operators)
         except Exception as error:
             # What a call found before it crashed is often the very cause.
             if not (within and failure and failure.type == type(error).__name__):
-                raise _refusal(step, f"it now fails with {error!r}") from error
+                raise not_reproduced(f"it now fails with {error!r}", cause) from error
         if strays or not (has_returned or (within and failure)):
             missed = f"it no longer gets to the end of {call_name(log, row)}"
-            raise _refusal(step, strays[0] if strays else missed)
+            raise not_reproduced(strays[0] if strays else missed, cause)
         inspector.finish(step)
-
-
-def _refusal(step: Replay, symptom: str) -> ReplayError:
-    unknown = (
-        "The weights or the code have changed since the call, or it is not deterministic. "
-        "Trace again, if need be under torch.use_deterministic_algorithms(True)."
-    )
-    return not_reproduced(symptom, changed_weights(step) or unknown)
 
 
 def may_have_cache(log: Log, row: int) -> bool:

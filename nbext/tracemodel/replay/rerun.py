@@ -398,7 +398,10 @@ def not_reproduced(symptom: str, cause: str) -> NotReproduced:
 
 
 def changed_weights(step: Replay) -> str:
-    """A `cause` for `not_reproduced`, if weights are known to have changed, or may have."""
+    """A `cause` for `not_reproduced`, if weights are known to have changed, or may have.
+
+    Ask before the run, which may itself write to weights.
+    """
     snapshot, changes = step.snapshot, step.changes
     if names := [*changes.lost.values(), *changes.suspect.values()]:
         verb = "has" if changes.lost else "may have"
