@@ -197,5 +197,5 @@ def test_an_attribute_is_known_only_at_the_first_call(step):
                 model(sign * torch.ones(4))
         runs.append(run)
     remark = " (as of the module's first call)" * step
-    message = tracemodel.compare(*runs).first_divergence.message
+    message = str(compare(*runs))
     assert f"The attribute negative_slope differs: 0.1 against 0.2{remark}." in message
