@@ -230,3 +230,17 @@ def test_a_crash_is_in_the_iteration_that_it_cut_short():
             if batch % 2:
                 optimizer.step()
     assert "raised RuntimeError at iteration 3" in run.verdict
+
+
+def test_a_loss_scale_may_fall_to_zero():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 1))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**-148)
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1)
+    with tracemodel.trace() as run:
+        for _ in range(5):
+            model.zero_grad()
+            scaler.scale(model(torch.full((2, 8), torch.nan)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() == 0
+    assert "5 iterations" in str(run) and "could not be recorded" not in str(run)

@@ -93,7 +93,8 @@ class Passes:
         self._note_clearing(begun, {w: sharded[w] for w in sharded if w not in begun.reached})
         self._meter.drain()
         begun.scale = math.nan if scale is None else scale()[0]
-        if len(numbers) == len(roots):
+        # A scale that has fallen to 0 leaves nothing of the loss.
+        if len(numbers) == len(roots) and begun.scale != 0:
             begun.loss, begun.has_loss = sum(losses()) / (1 if scale is None else begun.scale), True
         if _is_due(self._made_at[stack]):
             begun.facts = loss.facts_of(graph)

@@ -121,7 +121,8 @@ class Reader:
         def fill_in() -> None:
             [factor] = scales()
             for reading, norm, is_read in zip(own, norms(), are_read, strict=True):
-                reading.grad_norm, reading.has_grad = norm / factor, is_read
+                # A scaler that only ever overflows ends at a scale of 0, and unscales to NaN.
+                reading.grad_norm, reading.has_grad = norm / (factor or math.nan), is_read
 
         self._meter.later(fill_in)
 
