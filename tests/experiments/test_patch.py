@@ -113,12 +113,12 @@ def test_bad_patches_are_named(tmp_path):
 def test_a_step_that_is_not_reproduced_is_refused():
     model, x = models.mlp(), torch.randn(3, 8)
     run, _ = traced(model, x)
-    model[2].bias.data.add_(1e-6)
+    model[2].forward = lambda x: nn.Linear.forward(model[2], x) + 1e-6
     with pytest.raises(tracemodel.ReplayError, match=r"model\.2 differs. Its weights or code"):
         run.rerun({run["0"].output: torch.neg})
-    with torch.no_grad():
-        model[0].weight.mul_(2)
-    with pytest.raises(tracemodel.ReplayError, match=r"0\.weight for one"):
+    del model[2].forward
+    model[2].bias.data += 1e-6
+    with pytest.raises(tracemodel.ReplayError, match=r"model\.2 differs.* 2\.bias for one"):
         run.rerun({run["0"].output: torch.neg})
     with tracemodel.trace() as run:
         model(x).sum().backward()
