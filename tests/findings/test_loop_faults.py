@@ -71,6 +71,10 @@ LOSSES = {
     "acos": (lambda y, bad: (y.tanh() / 2 + 2 * bad).acos().sum(), "acos() was given a number"),
     "exp": (lambda y, bad: (y + 200 * bad).exp().sum(), "exp() overflows float32"),
     "count": (lambda y, bad: y.sum() / (labels(bad) > 0).sum(), "divides by 0"),
+    "ctc": (
+        lambda y, bad: functional.ctc_loss(y.log_softmax(-1), torch.ones(2), (3 - bad,), (2,)),
+        "a target that is too long for its input",
+    ),
     "plain count": (lambda y, bad: y.sum() / int(not bad), "divides by 0"),
     "ignored": (lambda y, bad: functional.cross_entropy(y, labels(bad)), "equal ignore_index"),
     "smoothed": (

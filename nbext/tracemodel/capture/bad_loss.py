@@ -199,6 +199,10 @@ def _arithmetic(node: Any, operator: str, saved: dict[str, Tensor]) -> Cause | N
     operand, result = saved.get("self"), saved.get("result")
     if operator in ("NllLoss", "NllLoss2D") and operand is not None and "target" in saved:
         return _classification(node, operand, saved)
+    if operator == "CtcLoss" and {"log_probs", "result0"} <= saved.keys():
+        # With finite probabilities, a target has none only if it does not fit into its input.
+        is_fault = worst_of(saved["result0"]) == "Inf" and not saved_by(node, "zero_infinity")
+        return Cause("unaligned") if is_fault and not worst_of(saved["log_probs"]) else None
     if operator == "Mean" or (saved_by(node, "reduction") == 1 and operand is not None):
         size = saved_by(node, "self_sym_numel") if operand is None else operand.numel()
         return Cause("empty") if size == 0 and 0 not in result_shape(node) else None

@@ -18,6 +18,7 @@ _REASONS = {
     "one_element": "{operator} was taken over one element",
     "weightless": "the class weights of all its targets are 0, so their mean is 0/0",
     "impossible": "a target's class has a log-probability of -Inf, as a masked one does",
+    "unaligned": "ctc_loss() was given a target that is too long for its input",
     "masked_row": "a row that is fully masked with -Inf has no softmax",
     "zero_times_inf": "it multiplies an infinity by 0, as in p * log(p) with a masked class",
 }
@@ -28,6 +29,7 @@ _MENDS = {
     "empty": "Skip such a batch, or divide the sum by a count of at least 1.",
     "one_element": "Skip or drop a batch of one, or pass correction=0.",
     "ignored": "Skip such a batch, and check that truncation leaves some labels.",
+    "unaligned": "Drop such samples, or pass zero_infinity=True.",
     "zero_times_inf": "Mask with a finite number, such as torch.finfo(dtype).min.",
     "no_eps": "Keep the weights in float32 and use autocast, or use bfloat16, or eps=1e-4.",
     "unskipped": "Call scaler.step(optimizer), and change no gradient after scaler.unscale_().",
