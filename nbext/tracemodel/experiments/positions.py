@@ -253,7 +253,7 @@ def _check_one_padding(inputs: Inputs, padding: Padding) -> Fault | list[str]:
         raise Skipped(f"no result can be lined up with the positions of {padding.data}")
     change_at = _content_changer(inputs, padding.data)
     if not Trial(bench, change_at(real), view, readout).measure()[1]:
-        raise Skipped(f"not even changing the real positions of {padding.data} changed a result")
+        raise Skipped(f"no result that lines up with the positions of {padding.data} reads them")
     shown = []
     if not real.all():
         trial = Trial(bench, change_at(~real), view, readout)
