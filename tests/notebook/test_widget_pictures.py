@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+import tracemodel
 from tracemodel.services import elements
-from tracemodel.services.axes import Hints, layout_of
+from tracemodel.services.axes import Hints, hints_of, layout_of
 from tracemodel.services.pictures import Grid, Span, Window, difference_tile, overview, tile
 from tracemodel.services.protocol import RequestError
 
@@ -233,3 +234,14 @@ def test_the_three_maps_of_a_comparison_show_the_element_that_differs_most():
 def test_the_opening_layout(shape, hints, expected):
     layout = layout_of(torch.zeros(()).expand(shape), hints)
     assert (layout.rows, layout.columns, layout.grid, layout.channel, layout.coloured) == expected
+
+
+def test_the_linear_layer_of_gpt2_is_no_convolution():
+    from transformers.pytorch_utils import Conv1D
+
+    with tracemodel.trace() as run:
+        torch.nn.Conv1d(5, 5, 1)(torch.ones(1, 5, 4))
+        Conv1D(4, 4)(torch.ones(1, 5, 4))
+    log = run._log
+    inputs = (log.slots_of(call.id)[0] for call in run.calls)
+    assert [hints_of(log, slot).names for slot in inputs] == [{1: "channel"}, {}]

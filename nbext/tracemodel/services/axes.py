@@ -16,7 +16,8 @@ from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role
 from tracemodel.views.sequences import attention_around, holds_attention
 
-_SPATIAL = re.compile(r"(?:conv|norm|pool|pad|dropout)\w*?([123])d", re.IGNORECASE)
+_SPATIAL = re.compile(r"(?!Conv1D$)(?i:(?:conv|norm|pool|pad|dropout)\w*?([123])d)")
+"""transformers' `Conv1D` is a linear layer, and has its channels last."""
 _SMALLEST_IMAGE = 8
 _WIDEST_IMAGE = 6
 """The longer side over the shorter. A batch of point clouds has three last numbers too."""
