@@ -1,54 +1,90 @@
+"""The manual's links lead somewhere, and its examples run and print what it shows."""
+
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
+from traitlets.config import Config
 
 import tracemodel
 from tests.models import Apply
 from tracemodel.findings import model as findings
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("nbext/**/*.md")]
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", text_of(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / file if file else page
-        assert target.exists(), file
-        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+def test_links_lead_somewhere():
+    for page in [*PAGES, *ROOT.glob("notebooks/*.ipynb")]:
+        prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {file}#{anchor}"
+
+
+def test_the_source_names_only_pages_that_exist():
+    for file in [*ROOT.glob("nbext/**/*.py"), *ROOT.glob("widgets/src/**/*.ts*")]:
+        for path in re.findall(r"\b(?:docs|formats)/[\w-]+\.md", text_of(file)):
+            assert any(page.as_posix().endswith(path) for page in PAGES), f"{file.name}: {path}"
+
+
+def test_the_manual_has_every_public_name():
+    manual = "".join(map(text_of, MANUAL))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.DOTALL))))
+    classes = tracemodel.Trace, tracemodel.Call, tracemodel.TensorRecord, tracemodel.Comparison
+    members = {name for public in classes for name in vars(public) if not name.startswith("_")}
+    assert members | set(tracemodel.__all__) <= words
+
+
+@pytest.fixture
+def shell(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    # A shell puts its own in their places.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    config = Config(HistoryManager={"enabled": False})
+    shell = TerminalInteractiveShell.instance(config=config, simple_prompt=True)
+    yield shell
+    shell.run_line_magic("unload_ext", "tracemodel")
+    TerminalInteractiveShell.clear_instance()
+
+
+def normalized(output):
+    """The verdict as it is. Its details lose their figures, which depend on the processor."""
+    verdict, _, details = output.partition("\n")
+    return " ".join([*verdict.split(), *re.sub(r"-?\d[\d.,e+-]*", "0", details).split()])
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("tracing", "No problem"),
-        ("findings", "f32[4, 8]"),
-        ("training", "never cleared"),
-        ("report", "NaN first appears"),
-        ("experiments", "batch_first=False"),
-    ],
+    "page",
+    [page for page in MANUAL if EXAMPLE.search(text_of(page))],
+    ids=lambda page: page.name,
 )
-def test_whole_examples_run(page, printed, capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / f"{page}.md").read_text()
-    for example in re.findall(r"```python\n(import .*?)```", text, re.DOTALL):
-        exec(example, {})
-    assert printed in capsys.readouterr().out
+def test_examples_print_what_the_page_shows(page, shell, capsys):
+    """A page's examples are the cells of one notebook. A text block after one begins its output."""
+    for code, shown in EXAMPLE.findall(text_of(page)):
+        shell.run_cell(code, store_history=True).raise_error()
+        assert normalized(capsys.readouterr().out).startswith(normalized(shown))
 
 
 def test_the_example_detector_needs_only_its_place_in_the_list(monkeypatch, tmp_path):
-    [example] = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
-    )
-    exec(example, names := {})
+    exec(EXAMPLE.search(text_of(ROOT / "docs/architecture.md"))[1], names := {})
     model = torch.nn.Sequential(torch.nn.Tanh(), Apply(torch.zeros_like), torch.nn.Sigmoid())
     with monkeypatch.context() as patch:
         patch.setattr(findings, "DETECTORS", [*findings.DETECTORS, names["ZeroDetector"]])

@@ -151,7 +151,7 @@ def hash_by(name, tensor, layout=lambda tensor: tensor):
 
 
 def plain_hash(tensor):
-    """As docs/format.md defines it, in Python's integers."""
+    """As formats/FORMAT.md defines it, in Python's integers."""
 
     def key(number):
         for factor in 0x1E3779B1, 0x7FEB352D:

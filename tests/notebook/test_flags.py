@@ -64,6 +64,6 @@ def test_a_bad_line_says_what_is_wrong(line, complaint):
 
 
 def test_the_docs_and_the_help_have_the_same_flags():
-    docs = (Path(__file__).parents[2] / "docs" / "magic.md").read_text(encoding="utf-8")
+    docs = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
     documented = set(re.findall(r"^\| `(--[a-z-]+)", docs, re.MULTILINE))
     assert documented == set(re.findall(r"^  (--[a-z-]+)", magic.describe_flags(), re.MULTILINE))

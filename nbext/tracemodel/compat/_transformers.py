@@ -1,4 +1,19 @@
-"""transformers' `model_addition_debugger_context`, as a trace that is saved in its format."""
+"""transformers' `model_addition_debugger_context`, as a trace that is saved in its format.
+
+The files differ from transformers' own on purpose, where those lose something:
+
+- Of repeated calls the last has the usual files. Earlier ones have `….call1.safetensors` for a
+  module, and `{Class}.1_debug_tree_…` for the model.
+- A call that raised has an `error` key, and a submodule that is called alone is a tree's root.
+- The outputs of a module that calls others are in the folder `parent_outputs`. A module that has
+  submodules and calls none, such as `MultiheadAttention`, has its `outputs`.
+- Pruning keeps the ends of each list of blocks, where transformers pools the lists.
+- Empty, sparse and float64 tensors work, one element has no `std`, and an argument may be named
+  `value`. An intermediate tensor prints without its `grad_fn`.
+- A forward hook's edit shows, and a pre-hook's does not.
+- Paths leave out compiled and parallel wrappers, file names are made safe, and the addresses of
+  functions are masked too. Print options and the modules' attributes stay unchanged.
+"""
 
 from __future__ import annotations
 

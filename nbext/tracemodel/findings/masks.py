@@ -1,4 +1,9 @@
-"""Tells an infinity that was put there, as in a mask, from one that arithmetic produced."""
+"""Tells an infinity that was put there, as in a mask, from one that arithmetic produced.
+
+`-inf` is a mask if its tensor is named like one or is otherwise all zeros, if an operator was given
+it as an argument, if the module's code spells it out or has such a buffer, or if it is the
+logarithm of zeros and ones, as in `logits + allowed.log()`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is inside the data files of our own format, which docs/format.md specifies.
+"""What is inside the data files of our own format, which FORMAT.md specifies.
 
 A log's numeric tables are arrays in a safetensors file, and all else but its kept tensors is one
 JSON document, the details. The schemas are spelled out here rather than derived from the classes

@@ -1,4 +1,4 @@
-"""Our own format, which docs/format.md specifies. Every release must open every earlier one's.
+"""Our own format, which FORMAT.md specifies. Every release must open every earlier one's.
 
 Each rank has a folder, in which a small manifest names the data files. A save writes new files
 under fresh names, and then one rename of the manifest makes them the trace.

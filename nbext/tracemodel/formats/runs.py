@@ -2,7 +2,7 @@
 
 Every format stores a `Save` with each rank, which `describe_save` makes. A reader passes those of
 a folder to `latest_ranks`, and returns the ranks that it chose as `LazyLogs`. The rules are
-specified under "Runs" in docs/format.md.
+specified under "Runs" in FORMAT.md.
 """
 
 from __future__ import annotations

@@ -100,7 +100,7 @@ class Log:
         signatures = self.signatures
         self.store = TensorStore(lambda value: signatures[values[value].signature])
         self.device_hash = 2
-        """Which hash made the fingerprints of tensors on accelerators. See docs/format.md."""
+        """Which hash made the fingerprints of tensors on accelerators. See formats/FORMAT.md."""
         self.catch_up: Callable[[], object] | None = None
         """Set while accelerators may owe it values. It waits for them."""
         self._index: LogIndex | None = None

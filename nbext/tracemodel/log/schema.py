@@ -339,7 +339,7 @@ class LoopFault:
     worst: str
     """`NaN`, `Inf` or `-Inf`."""
     cause: str
-    """One of those that docs/format.md lists."""
+    """One of those that formats/FORMAT.md lists."""
     operator: str
     """The operator, function or optimizer that the cause speaks of."""
     name: str

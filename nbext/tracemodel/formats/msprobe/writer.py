@@ -1,4 +1,13 @@
-"""Writes a log as a dump that msprobe's own tools accept."""
+"""Writes a log as a dump that msprobe's own tools accept.
+
+Each `step{N}/rank{R}/` has `dump.json`, `stack.json`, `construct.json` and the kept tensors. It
+differs from a dump of msprobe's own where a trace holds something else:
+
+- The `output` of a backward entry is empty, unless NaN or Inf was born in an operator of one input.
+- A gradient's `requires_grad` is false, also under `create_graph=True`.
+- A `Functional` entry has its arguments as torch passes them on, with defaults and some by keyword.
+- Views, casts and creation operators are included, as with `risk_level="ALL"`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Writes trees as the debugger's files."""
+"""Writes trees as the debugger's files.
+
+An export of a trace has less text than `compat` gathers while the tensors are alive. Statistics
+come from a contiguous CPU copy, or from the summary, so their last digits can differ. Long reprs
+and lists are shortened. Operators, weights, gradients and stacks have no place in the format.
+"""
 
 from __future__ import annotations
 
