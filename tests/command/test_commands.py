@@ -207,3 +207,13 @@ def test_bad_input_gets_one_line_and_status_2(saved, words, capsys):
     assert (
         printed.err.startswith(f"tracemodel {words[:4]}: error: ") and printed.err.count("\n") == 1
     )
+
+
+def test_a_report_is_sent_to_the_browser(saved, capsys):
+    assert main(["show", str(saved["a"].save("a.html"))]) == 2
+    assert "open it in a browser" in capsys.readouterr().err
+
+
+def test_a_missing_row_is_counted_in_the_references_samples(saved, capsys):
+    assert main(["diff", "a", "same", "--row", "1"]) == 2
+    assert "has 1 row of 2 samples, the reference's size." in capsys.readouterr().err

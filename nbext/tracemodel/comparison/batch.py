@@ -193,11 +193,13 @@ def _batch_of(inputs: Inputs, row: int, earlier: Batch | None) -> Batch | None:
     stacks = [stack for _, *both in inputs.data if (stack := stack_of(*both))]
     if not stacks:
         return earlier
-    size = len(min(stacks, key=lambda one: (len(one.sample) > 1, len(one.rows) == 1)).rows)
+    plainest = min(stacks, key=lambda one: (len(one.sample) > 1, len(one.rows) == 1))
+    size, samples = len(plainest.rows), len(plainest.sample)
     if row >= size:
         if earlier is not None:
             return Batch(size, ())
-        raise OptionError(f"There is no row {row}: the candidate's batch has {count(size, 'row')}.")
+        rows = count(size, "row") + f" of {samples} samples, the reference's size" * (samples > 1)
+        raise OptionError(f"There is no row {row}: the candidate's batch has {rows}.")
     paddings = list(earlier.paddings if earlier else ())
     for stack in (stack for stack in stacks if len(stack.rows) == size and stack.sample.ndim > 1):
         padding = _padding_of(stack, inputs, row, paddings)

@@ -53,6 +53,11 @@ def load(path: Path) -> LazyLogs:
     for format in all_formats():
         if format.recognizes(path):
             return format.read(path)
+    if files.names_page(path) and path.is_file():
+        raise TraceFormatError(
+            f"{path} is not a trace but a page: open it in a browser. "
+            "To load or compare a run, save it to a folder."
+        )
     raise TraceFormatError(
         f"{path} is not a trace. Give the folder that trace.save() wrote, "
         "or a dump of the transformers debugger or of msprobe."
