@@ -199,3 +199,13 @@ def test_an_attribute_is_known_only_at_the_first_call(step):
     remark = " (as of the module's first call)" * step
     message = str(compare(*runs))
     assert f"The attribute negative_slope differs: 0.1 against 0.2{remark}." in message
+
+
+def test_a_weight_changed_between_two_runs_of_one_model_is_not_ruled_out():
+    model, x = nn.Linear(4, 3), torch.ones(2, 4)
+    with tracemodel.trace() as before:
+        model(x)
+    model.bias.data += 1
+    with tracemodel.trace() as after:
+        model(x)
+    assert "They may have differed during the runs" in str(compare(before, after))

@@ -281,3 +281,10 @@ def test_never_written_beside_a_trace_that_load_would_prefer(tmp_path):
     run = traced(models.mlp(), torch.randn(2, 8))
     with pytest.raises(TraceFormatError, match="our own format"):
         run.save(run.save(tmp_path), format="transformers")
+
+
+def test_what_two_dumps_both_lack_is_said_once():
+    dump = sample("transformers/llama_safetensors")
+    assert tracemodel.compare(dump, dump).verdict.endswith(
+        "calls; neither run says which of its tensors is the model's result."
+    )

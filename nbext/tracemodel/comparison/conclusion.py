@@ -306,12 +306,16 @@ def _provisos(outcome: Outcome) -> Iterator[str]:
         yield "not every layer was recorded"
     if any(Gap.OTHER_MODELS in side.log.gaps for side in outcome.both):
         yield "only the models that were passed to trace() were recorded"
+    silent = []
     for (side, _), (other, calls) in permutations(outcome.sides()):
         is_unknown = side.index.is_outermost & (side.flags & int(CallFlag.OUTPUT_UNKNOWN) > 0)
         if is_unknown.any() or (
             lone_models(other, calls).any() and not side.index.unrecorded_sites
         ):
-            yield f"the {side.label} does not say which of its tensors is the model's result"
+            silent.append(f"the {side.label} does not say")
+    if silent:
+        opening = "neither run says" if len(silent) > 1 else silent[0]
+        yield f"{opening} which of its tensors is the model's result"
     yield from _gradient_provisos(outcome)
 
 

@@ -318,7 +318,8 @@ def _possible_causes(outcome: Outcome, pair: int) -> list[str]:
     if is_unexplained and ours.hooks and theirs.hooks:
         lines.append(f"Both have the {ours.hooks[0]}, which may not do the same on each side.")
     if is_unexplained and any(_has_unrecorded_weights(side, call) for side, call in calls):
-        lines.append(f"{_UNRECORDED} They agree now, but may have changed since.")
+        # Two runs of one model have the same weights now, whatever was done in between.
+        lines.append(f"{_UNRECORDED} They may have differed during the runs, though not now.")
     return lines
 
 
