@@ -402,15 +402,22 @@ def test_every_custom_function_is_applied_through_one_base(monkeypatch):
 
 
 def test_the_compiler_forgets_only_what_came_later():
-    earlier, later = (torch.compile(f, backend="eager") for f in (lambda x: -x, lambda x: x + 1))
+    # The stance "fail_on_recompile" would leave dynamo's frame evaluator on, for all later tests.
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    earlier, later = (torch.compile(f, backend=backend) for f in (lambda x: -x, lambda x: x + 1))
     earlier(torch.ones(2))
     forget = torch_private.compiler_keeper()
     later(torch.ones(2))
     forget()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        earlier(torch.ones(2))
-        with pytest.raises(RuntimeError, match="recompile"):
-            later(torch.ones(2))
+    earlier(torch.ones(2))
+    assert len(graphs) == 2
+    later(torch.ones(2))
+    assert len(graphs) == 3
 
 
 def test_whether_cuda_is_initialized(monkeypatch):
