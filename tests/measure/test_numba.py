@@ -12,7 +12,7 @@ from tests.oracle import assert_summary
 from tracemodel.measure import kernels
 
 FIRST_USE = """
-import random, sys, tempfile, warnings
+import gc, random, sys, tempfile, warnings, weakref
 import numpy as np, torch, tracemodel
 
 def state():
@@ -26,7 +26,8 @@ def refuse(*_, **__):
 tempfile.TemporaryFile = refuse
 torch.set_num_threads(2)
 model, small, large = torch.nn.Tanh(), torch.randn(64, 512), torch.randn(9000, 1000)
-before = state()
+before, reference = state(), weakref.ref(model)
+gc.disable()
 with tracemodel.trace(keep="none"):
     model(small)
 assert "numba" not in sys.modules
@@ -34,6 +35,8 @@ with tracemodel.trace(keep="none") as run:
     model(large)
 assert sys.modules["tracemodel.measure.numba_kernel"].fill.signatures
 assert state() == before and not run.notices
+del model
+assert reference() is None
 assert abs(run.calls[0].output.std - large.tanh().double().std()) < 1e-6
 """
 

@@ -3,12 +3,16 @@
 Anything that lasts on the heap between short-lived activations leaves holes that glibc does not
 use again, and the process then takes twice the budget. And a copy into new pages of 4 KiB spends
 nine tenths of its time in page faults.
+
+Huge pages can be slower still, where the system must compact memory for each, or a virtual machine
+must get it back from its host. So they are timed, and given up once they have cost more.
 """
 
 from __future__ import annotations
 
 import mmap
 import sys
+import time
 import weakref
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +22,10 @@ from numpy.typing import NDArray
 
 IS_AVAILABLE = sys.platform == "linux"
 _SLAB = 128 << 20
+_HUGE_PAGE = 2 << 20
+_FAIR_SECONDS = 0.001
+"""About what the small pages take that one huge page stands for."""
+_MOST_SECONDS_LOST = 0.01
 
 
 class _Range(NamedTuple):
@@ -38,6 +46,7 @@ class Pages:
     def __init__(self) -> None:
         self._fresh: _Range | None = None
         self._slabs = 0
+        self._seconds_lost = 0.0
         self._lent: dict[int, tuple[weakref.ref[NDArray[np.uint8]], _Range]] = {}
         self._returned: list[weakref.ref[NDArray[np.uint8]]] = []
         """Any thread's collection of garbage may append to it."""
@@ -54,6 +63,7 @@ class Pages:
         else:
             free = self._fresh if self._fresh and self._fresh.size >= needed else self._map(needed)
             self._fresh = free._replace(start=free.start + needed)
+            self._touch(free, needed)
         self._release(most_idle)
         array = np.frombuffer(free.slab, np.uint8, size, free.start)
         reference = weakref.ref(array, self._returned.append)
@@ -70,9 +80,25 @@ class Pages:
             _give_back(self._fresh)
         slab = mmap.mmap(-1, max(size, _SLAB), mmap.MAP_PRIVATE)
         with suppress(OSError):
-            slab.madvise(mmap.MADV_HUGEPAGE)
+            is_worth_it = self._seconds_lost <= _MOST_SECONDS_LOST
+            slab.madvise(mmap.MADV_HUGEPAGE if is_worth_it else mmap.MADV_NOHUGEPAGE)
         self._slabs += 1
         return _Range(self._slabs, 0, len(slab), slab)
+
+    def _touch(self, fresh: _Range, size: int) -> None:
+        """Has the system provide the huge pages of so many bytes, for as long as that is quick."""
+        for offset in range(
+            fresh.start + -fresh.start % _HUGE_PAGE, fresh.start + size, _HUGE_PAGE
+        ):
+            if self._seconds_lost > _MOST_SECONDS_LOST:
+                return
+            began = time.thread_time()
+            fresh.slab[offset] = 0
+            lost = time.thread_time() - began - _FAIR_SECONDS
+            self._seconds_lost = max(self._seconds_lost + lost, 0)
+            if self._seconds_lost > _MOST_SECONDS_LOST:
+                with suppress(OSError):
+                    fresh.slab.madvise(mmap.MADV_NOHUGEPAGE)
 
     def _gather(self) -> None:
         if not self._returned:
