@@ -287,7 +287,7 @@ class Norm(nn.Module):
 def test_an_overflow_that_only_leaves_zeros(layer, culprits):
     run = traced(layer, forward((X * 400).half()), ops=True)
     assert [one.call.type for one in run.findings] == culprits
-    assert ("into zeros" in run.verdict) == bool(culprits)
+    assert ("leaves zeros" in run.verdict) == bool(culprits)
 
 
 class Router(nn.Module):

@@ -261,7 +261,7 @@ def holding(log: Log, value: int) -> str:
 
 def _circumstance(log: Log, origin: Origin) -> str:
     if origin.is_divisor and not origin.confirmed:
-        return ": dividing by it turned the module's output into zeros"
+        return ": dividing by it leaves zeros in the module's output"
     inputs = log.values_of(origin.maker, Role.INPUT)
     if (ignored := masks.sole_ignored_target(log, origin.slot)) is not None:
         return f": {ignored_targets(ignored)}"
