@@ -90,6 +90,23 @@ def test_small_tensors_cost_one_copy_each_and_no_wait_before_the_end(stream):
         assert_summary(call.output, result)
 
 
+@pytest.mark.parametrize(
+    "last_mean",
+    [
+        lambda run, _: run.calls[-1].output.mean,
+        lambda run, _: run.to_dataframe()["mean"].iloc[-1],
+        lambda run, folder: tracemodel.load(run.save(folder)).calls[-1].output.mean,
+    ],
+    ids=["record", "frame", "saved"],
+)
+def test_every_look_at_a_running_trace_has_the_latest_values(last_mean, tmp_path):
+    model = nn.Tanh()
+    with torch.no_grad(), tracemodel.trace() as run:
+        for step in range(3):
+            expected = model(torch.rand(8, device=DEVICE)).mean().item()
+            assert last_mean(run, tmp_path / str(step)) == pytest.approx(expected, rel=1e-5)
+
+
 @only_standing_in
 def test_a_spoiled_weight_is_blamed_although_its_nan_arrives_late():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -351,9 +350,12 @@ class Trace(Displayable):
         shared._tokenizers = {"": self._tokenizers.get("")}
         return shared
 
-    @cached_property
+    @property
     def _log(self) -> Log:
-        """For code that shows one log. Of several ranks, it is the one the verdict is about."""
+        """For code that shows one log. Of several ranks, it is the one the verdict is about.
+
+        It is not cached, since `Run.log` first waits for the values that an accelerator still owes.
+        """
         return self._run.log(self._rank)
 
     def _check(
