@@ -126,3 +126,21 @@ def test_the_odd_one_out_is_named(tmp_path):
     found = across(trace._run.log(0), 1, trace._run.peers(0))
     assert found.calls == dict.fromkeys(range(4), 1)
     assert [one.disagreeing for one in found.tensors] == [[1], [1]]
+
+
+@pytest.mark.parametrize("device_hash", [1, 2])
+def test_joined_ranks_differ_by_fingerprint_only_if_one_hash_made_both(tmp_path, device_hash):
+    def on_gpu(fingerprint):
+        with tracemodel.trace(keep="none") as run:
+            nn.Identity()(torch.arange(1, 9))
+        log = run._log
+        log.signatures._items[:] = [meta._replace(device="cuda:0") for meta in log.signatures]
+        for value in range(len(log.values)):
+            log.values.set(value, "fingerprint", fingerprint)
+        return run
+
+    for rank in range(2):
+        log = on_gpu(7)._log
+        log.rank, log.world_size, log.span, log.device_hash = rank, 2, None, device_hash
+        native.write([log], tmp_path, [digest.encoded(log)])
+    assert (" 0 differ" in str(tracemodel.compare(on_gpu(8), tmp_path))) == (device_hash == 1)

@@ -47,6 +47,7 @@ def test_ranks_are_one_trace(job, style, tmp_path):
     assert "Rank 0 of 2: 26 calls" in trace.tree() and "└─ down" in trace.tree()
     frame = trace.to_dataframe()
     assert frame["rank"].unique().tolist() == [0, 1] and frame["path"].dtype == "category"
+    assert trace.on_rank(frame["rank"].iloc[-1]) is trace.on_rank(1)
     pd.testing.assert_frame_equal(tracemodel.load(trace.save(tmp_path)).to_dataframe(), frame)
     with pytest.raises(TracemodelError, match="from 0 to 1"):
         trace.on_rank(2)

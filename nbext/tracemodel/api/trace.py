@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -177,11 +178,11 @@ class Trace(Displayable):
     def on_rank(self, rank: int) -> Trace:
         """One of several ranks by itself: its shards, and its findings wherever they began."""
         self._require_ranks("on_rank")
-        if not isinstance(rank, int) or not 0 <= rank < self._run.world_size:
+        if not isinstance(rank, Integral) or not 0 <= rank < self._run.world_size:
             last = self._run.world_size - 1
             raise OptionError(f"rank must be a whole number from 0 to {last}, not {rank!r}.")
         if rank not in self._plain_ranks:
-            self._plain_ranks[rank] = Trace(self._run.log(rank))
+            self._plain_ranks[rank] = Trace(self._run.log(int(rank)))
         return self._plain_ranks[rank]
 
     def __getitem__(self, key: str | tuple[str, int]) -> Call:

@@ -369,7 +369,7 @@ def _joint_summary(parts: list[_Part]) -> Summary:
     return joint._replace(norm=math.hypot(*norms)) if norms else joint
 
 
-_SHARED = ("calls", "stacks", "sites", "lines", "forms", "crashes", "failures")
+_SHARED = ("calls", "stacks", "sites", "lines", "forms", "crashes", "failures", "device_hash")
 _UNJOINED = "The ranks hold different values, and how they make up one tensor is unknown."
 
 
