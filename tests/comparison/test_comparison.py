@@ -105,6 +105,22 @@ def test_unequal_numbers_of_steps():
     assert set(chosen.step) == {2}
 
 
+def test_a_layer_that_one_side_lacks_is_named_beside_the_steps_that_it_lacks():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Identity())
+    x = torch.randn(4)
+    with tracemodel.trace() as longer:
+        model(x), model(x), model(x)
+    del model[1]
+    with tracemodel.trace() as shorter:
+        model(x), model(x)
+    verdict, _, *notes = str(compare(longer, shorter)).splitlines()
+    assert verdict.endswith("3 steps and the candidate 2, so only 2 steps were compared.")
+    assert notes == [
+        "Not compared: the reference's 1 other step.",
+        "Only in the reference: model.1.",
+    ]
+
+
 def test_rounded_rotary_frequencies_agree_at_late_positions():
     model = models.llama(layers=1, hidden_size=64, num_attention_heads=2)
     inputs = {"input_ids": TOKENS, "position_ids": torch.arange(1000, 1008)[None]}

@@ -60,6 +60,21 @@ def test_a_patch_in_the_middle_of_generate(keep):
     assert tracemodel.compare(run, patched).first.reference.step == 2
 
 
+def test_a_comparison_with_one_step_of_generate_says_that_the_rest_are_other_steps():
+    model = models.llama(2)
+    with tracemodel.trace() as run:
+        generate(model, 4)
+    record = run["model.layers.0.mlp", 2].output
+    unchanged = run.rerun({record: torch.clone})
+    for longer, traces in ("reference", (run, unchanged)), ("candidate", (unchanged, run)):
+        verdict, _, *notes = str(tracemodel.compare(*traces)).splitlines()
+        assert verdict.endswith(", so only step 2 was compared.")
+        assert notes == [f"Not compared: the {longer}'s 3 other steps."]
+    ablated = str(tracemodel.compare(run, run.rerun({record: torch.zeros_like})))
+    assert ablated.endswith("differ.\nNot compared: the reference's 3 other steps.")
+    assert "cosine" not in ablated
+
+
 def test_a_patched_trace_can_be_replayed_and_patched_again():
     model, x = models.mlp(), torch.randn(3, 8)
     run, _ = traced(model, x, ops=True, exclude="2")

@@ -16,6 +16,7 @@ from tracemodel.comparison.evidence import (
     agreeing_bases,
     doubting,
     doubts_about,
+    in_lone_steps,
     is_loss_site,
     left_out,
     lone_models,
@@ -28,10 +29,7 @@ from tracemodel.comparison.locate import locate
 from tracemodel.comparison.metrics import SINGLE, Tolerance
 from tracemodel.comparison.padding import input_causes, mask_despite_agreement
 from tracemodel.comparison.pairs import Rename, pair_calls
-from tracemodel.comparison.plain import (
-    check_method_results,
-    check_plain_results,
-)
+from tracemodel.comparison.plain import check_method_results, check_plain_results
 from tracemodel.comparison.rows import METRICS, Basis, Outcome, State, Status
 from tracemodel.comparison.side import SIDE_NAMES, Side
 from tracemodel.log.index import Column
@@ -138,9 +136,12 @@ def notes(outcome: Outcome) -> list[str]:
     lines = []
     if len(harmless := outcome.pairs.reference[outcome.statuses == Status.HARMLESS]):
         lines.append(f"Different, but to no effect: {_listed(outcome.reference.log, harmless)}.")
-    for (side, _), calls in zip(outcome.sides(), outcome.unpaired(), strict=True):
-        if len(calls):
-            lines.append(f"Only in the {side.label}: {_listed(side.log, calls)}.")
+    for (side, calls), alone in zip(outcome.sides(), outcome.unpaired(), strict=True):
+        is_step_lone = in_lone_steps(outcome, side, calls)[alone]
+        if steps := len(np.unique(side.steps[alone[is_step_lone]])):
+            lines.append(f"Not compared: the {side.label}'s {count(steps, 'other step')}.")
+        if not is_step_lone.all():
+            lines.append(f"Only in the {side.label}: {_listed(side.log, alone[~is_step_lone])}.")
     for side, calls in outcome.sides():
         if names := lone_names(outcome, side, calls):
             lines.append(f"Only the {side.label} returned {_distinct(names)}.")

@@ -15,9 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from tracemodel.comparison.metrics import SINGLE, Tolerance, allowed_error, is_integer, measure
-from tracemodel.comparison.plain import (
-    class_of,
-)
+from tracemodel.comparison.plain import class_of
 from tracemodel.comparison.rows import Basis, Outcome, State, Status, is_summed
 from tracemodel.comparison.side import SIDE_NAMES, Side, summary_distance
 from tracemodel.log import forms
@@ -58,7 +56,8 @@ def doubts_about(outcome: Outcome) -> Iterator[str]:
         yield from losses(side.log, f"the {side.label}")
     ours, theirs = outcome.pairs.steps
     if ours != theirs and not after_the_row(outcome).any():
-        yield f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
+        steps = f"the reference has {count(ours, 'step')} and the candidate {theirs:,}"
+        yield steps + _steps_compared(outcome)
     if outcome.tolerance is not None and (unread := agreeing_bases(outcome)[Basis.SUMMARY]):
         yield f"rtol and atol could not be checked for {count(unread, 'tensor')}. {_KEEP}"
     yield from _lone_passes(outcome)
@@ -76,6 +75,27 @@ def doubts_about(outcome: Outcome) -> Iterator[str]:
     is_unknown = outcome.rows["state"] == State.UNKNOWN
     if summed := int((is_summed(outcome.reference, outcome.rows) & is_unknown).sum()):
         yield f"{count(summed, 'gradient')} of several backward passes could not be summed. {_KEEP}"
+
+
+def in_lone_steps(outcome: Outcome, side: Side, calls: Column) -> Column:
+    """By call: whether the other side has fewer steps, and lacks this call's whole step.
+
+    `calls` are the paired ones. If there are none, the number of steps is not the reason.
+    """
+    ours, theirs = outcome.pairs.steps
+    is_longer = ours > theirs if side is outcome.reference else theirs > ours
+    is_lone: Column = ~np.isin(side.steps, side.steps[calls]) & (is_longer and len(calls) > 0)
+    return is_lone
+
+
+def _steps_compared(outcome: Outcome) -> str:
+    for side, calls in outcome.sides():
+        if in_lone_steps(outcome, side, calls).any():
+            steps = np.unique(side.steps[calls]).tolist()
+            if len(steps) == 1:
+                return f", so only step {steps[0]:,} was compared"
+            return f", so only {len(steps):,} steps were compared"
+    return ""
 
 
 def after_the_row(outcome: Outcome) -> Column:

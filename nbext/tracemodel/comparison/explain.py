@@ -236,10 +236,11 @@ def _describe(outcome: Outcome, row: int) -> str:
         return f"differs by {error} (relative), going by summaries alone"
     if cells["state"] == State.REORDERED:
         return "seems to hold the same elements in another order"
+    # A tensor of zeros has no direction.
+    cosine = "" if math.isnan(cells["cosine"]) else f"cosine {cells['cosine']:.6f}, "
     return (
         f"differs by {error} (relative L2): largest error {number(cells['max_abs_error'])}, "
-        f"cosine {cells['cosine']:.6f}, {cells['outside']:.1%} of elements outside tolerance"
-        + _factor(outcome, row)
+        f"{cosine}{cells['outside']:.1%} of elements outside tolerance" + _factor(outcome, row)
     )
 
 
