@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its examples run and print what it shows."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -11,12 +12,29 @@ from traitlets.config import Config
 
 import tracemodel
 from tests.models import Apply
+from tests.ranks.launching import torchrun
+from tracemodel.command.main import main
 from tracemodel.findings import model as findings
 
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *ROOT.glob("nbext/**/*.md")]
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+COMMAND = re.compile(r"(?:^|`)((?:torchrun|tracemodel (?:run|show|diff)) [^`\n]+)", re.MULTILINE)
+"""A line of a shell block, or one within the text."""
+TRAIN = """\
+import os, torch
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+if "WORLD_SIZE" in os.environ:
+    torch.distributed.init_process_group("gloo")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(2):
+    optimizer.zero_grad()
+    model(torch.randn(5, 4)).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def text_of(page):
@@ -81,6 +99,32 @@ def test_examples_print_what_the_page_shows(page, shell, capsys):
     for code, shown in EXAMPLE.findall(text_of(page)):
         shell.run_cell(code, store_history=True).raise_error()
         assert normalized(capsys.readouterr().out).startswith(normalized(shown))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in MANUAL if COMMAND.search(text_of(page))],
+    ids=lambda page: page.name,
+)
+def test_commands_run(page, monkeypatch, tmp_path, capsys):
+    """A page's commands share a folder. To save time, only `torchrun` starts processes: two."""
+    (tmp_path / "train.py").write_text(TRAIN)
+    monkeypatch.chdir(tmp_path)
+    # A script takes these over for good.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    for name, value in ("argv", []), ("path", list(sys.path)), ("excepthook", sys.excepthook):
+        monkeypatch.setattr(sys, name, value)
+    for command in COMMAND.findall(text_of(page)):
+        match shlex.split(command, comments=True):
+            case ["torchrun", "--nproc-per-node", _, "-m", *words]:
+                done = torchrun(*words, cwd=tmp_path)
+                status, printed = done.returncode, done.stderr
+            case ["tracemodel", *words]:
+                status, printed = main(words), "".join(capsys.readouterr())
+            case _:
+                pytest.fail(f"This test cannot run {command}")
+        assert status == 0, printed
+        assert ("The runs agree" if words[0] == "diff" else "No problem found") in printed
 
 
 def test_the_example_detector_needs_only_its_place_in_the_list(monkeypatch, tmp_path):

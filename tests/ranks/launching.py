@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def torchrun(module, *arguments):
+def torchrun(module, *arguments, cwd=ROOT):
     """Run a module on two ranks."""
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -16,4 +16,4 @@ def torchrun(module, *arguments):
         *("--module", module, *map(str, arguments)),
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment)
