@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
-from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -19,26 +17,17 @@ from tracemodel.api.call import Call
 from tracemodel.api.trace import Displayable, Trace, load
 from tracemodel.capture import modules
 from tracemodel.capture.hooks import unobserved
-from tracemodel.comparison.conclusion import (
-    Conclusion,
-    compare_sides,
-    comparison_table,
-    conclude,
-    grounds,
-    render,
-)
-from tracemodel.comparison.evidence import are_close, doubting, losses
-from tracemodel.comparison.metrics import Tolerance, plain
+from tracemodel.comparison.conclusion import compare_sides, comparison_table, conclude, render
+from tracemodel.comparison.metrics import Tolerance
 from tracemodel.comparison.pairs import Rename, pair_calls
 from tracemodel.comparison.rows import Outcome
 from tracemodel.comparison.side import SIDE_NAMES, Side
-from tracemodel.findings.messages import at_step
 from tracemodel.formats.files import as_path
 from tracemodel.log.errors import OptionError, ReplayError
-from tracemodel.log.log import Log
-from tracemodel.log.schema import NONE, Gap, Role
-from tracemodel.log.wording import call_name, count, progress, rank_names
-from tracemodel.ranks.tensors import Counterparts, merged
+from tracemodel.log.schema import NONE
+from tracemodel.log.wording import call_name, count, progress
+from tracemodel.ranks.conclusion import of_earliest_rank, with_absent_ranks, with_doubts
+from tracemodel.ranks.tensors import merged
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -245,24 +234,12 @@ class RankByRank(Comparison):
     """Its verdict is that of the rank that diverges first, and its table has every rank's rows."""
 
     def __init__(self, by_rank: dict[int, Comparison]) -> None:
-        moments = {rank: _moment_of_divergence(part) for rank, part in by_rank.items()}
-        rank = min(moments, key=moments.__getitem__)
+        rank, conclusion = of_earliest_rank(
+            {rank: (part._outcome, part._conclusion) for rank, part in by_rank.items()}
+        )
         shown = by_rank[rank]
         super().__init__(shown._reference, shown._candidate, shown._outcome)
-        self._by_rank = by_rank
-        verdict, first = self._conclusion.verdict, self._conclusion.first
-        shared = grounds(shown._outcome)
-        alike = [
-            other
-            for other, part in by_rank.items()
-            if moments[other] == moments[rank]
-            and (first is not None or grounds(part._outcome) == shared)
-        ]
-        where = f"On {rank_names(alike)}: "
-        if self._conclusion.agrees:
-            where = f"All {len(by_rank):,} ranks agree. On rank {rank}: "
-        first = first and first._replace(headline=where + first.headline)
-        self._conclusion = self._conclusion._replace(verdict=where + verdict, first=first)
+        self._by_rank, self._conclusion = by_rank, conclusion
 
     @property
     def unpaired(self) -> Unpaired:
@@ -283,9 +260,9 @@ def _compare_ranks(
 ) -> Comparison:
     """Rank by rank if both sides have as many, and otherwise with each side's ranks joined."""
     ours, theirs = traces
-    is_ranked = ours._spans_ranks and theirs._spans_ranks
+    runs = {own: trace._run for own, trace in enumerate(traces) if trace._spans_ranks}
     comparison: Comparison
-    if is_ranked and ours._log.world_size == theirs._log.world_size:
+    if len(runs) == 2 and runs[0].world_size == runs[1].world_size:
         by_rank = {
             rank: Comparison(*views, compare_sides(*_sides_of(*views), tolerance, rename))
             for rank, views in _views_by_rank(traces).items()
@@ -295,20 +272,13 @@ def _compare_ranks(
         views = _shown(ours), _shown(theirs)
         sides = _joined(traces, _sides_of(*views), rename)
         comparison = Comparison(*views, compare_sides(*sides, tolerance, rename))
-        if comparison._conclusion.agrees and (
-            doubt := next(_doubts(comparison._outcome, traces), "")
-        ):
-            comparison._conclusion = Conclusion(doubting(doubt), False, None)
-    _note_absent_ranks(comparison, traces)
+        comparison._conclusion = with_doubts(comparison._conclusion, comparison._outcome, runs)
+    comparison._conclusion = with_absent_ranks(comparison._conclusion, runs)
     return comparison
 
 
 def _views_by_rank(traces: tuple[Trace, Trace]) -> dict[int, tuple[Trace, Trace]]:
-    ours, theirs = (
-        {view._log.rank: view for view in trace._each_rank()}
-        for trace in traces
-        if trace._spans_ranks
-    )
+    ours, theirs = ({view._log.rank: view for view in trace._each_rank()} for trace in traces)
     if not ours.keys() & theirs.keys():
         raise OptionError("The traces have no rank in common. Compare trace.on_rank(n) of each.")
     return {rank: (view, theirs[rank]) for rank, view in ours.items() if rank in theirs}
@@ -331,74 +301,3 @@ def _joined(
             whole = merged(log, trace._run.peers(log.rank), joined[1 - own].log, partners)
             joined[own] = _side_of(sides[own].label, Trace(whole))
     return joined[0], joined[1]
-
-
-def _doubts(outcome: Outcome, traces: tuple[Trace, Trace]) -> Iterator[str]:
-    """A joined log has the calls and the fate of one rank, which the others may not share."""
-    for own, trace in enumerate(traces):
-        if not trace._spans_ranks:
-            continue
-        side = outcome.both[own]
-        shown = side.log.rank
-        for log in trace._run.logs():
-            subject = f"rank {log.rank} of the {side.label}"
-            yield from losses(log, subject)
-            if Gap.STEPS in log.gaps or log.settled.calls:
-                yield f"{subject} ran steps that it did not record"
-            to_shown = trace._run.counterparts(log.rank, shown)
-            for call in log.children_of(NONE).tolist():
-                if log.site_of(call).kind == "op":
-                    continue
-                name = call_name(log, call) + at_step(log, call)
-                if to_shown.call(call) == NONE:
-                    yield f"{subject} ran {name}, which could not be joined with rank {shown}"
-                elif not _is_result_covered(outcome, own, log, call, to_shown):
-                    yield f"{name} returned other values on {subject} than those that were compared"
-
-
-def _is_result_covered(
-    outcome: Outcome, own: int, log: Log, call: int, to_shown: Counterparts
-) -> bool:
-    """Of the ranks' copies of a result only one is in a row. The others must be as good."""
-    side, other = outcome.both[own], outcome.both[1 - own]
-    form = log.calls[call].output_form
-    if form == NONE or log.forms[form] != side.form(to_shown.call(call), Role.OUTPUT):
-        return False
-    for slot in log.slots_of(call, Role.OUTPUT):
-        value, joined = log.slots[slot].value, to_shown.slot(slot)
-        signature = log.signature_of(value)
-        is_copy = signature.sharding is None or signature.sharding.is_replicated
-        is_copy &= signature.shape == side.signature(joined).shape
-        if not is_copy or log.values[value].fingerprint == side.fingerprints[side.values[joined]]:
-            continue
-        copy = plain(log.materialize(value)) if value in log.store else None
-        partners = outcome.rows[other.label][outcome.rows[side.label] == joined].tolist()
-        if not all(are_close(outcome, other.read(partner), copy) for partner in partners):
-            return False
-    return True
-
-
-def _moment_of_divergence(comparison: Comparison) -> tuple[bool, float]:
-    """A difference reaches the other ranks only after it has arisen."""
-    conclusion, reference = comparison._conclusion, comparison._outcome.reference
-    culprit = comparison._outcome.culprit
-    if conclusion.first is None or culprit is None:
-        return conclusion.agrees, math.inf
-    slot = int(comparison._outcome.rows["reference"][culprit.row]) if culprit.row != NONE else NONE
-    if slot == NONE:
-        slot = int(np.argmax(reference.owners >= conclusion.first.reference))
-    # Ranks may differ in their operators, so only the tensors of modules are counted.
-    moment = np.count_nonzero(~reference.is_op[reference.owners[:slot]])
-    return False, float(moment)
-
-
-def _note_absent_ranks(comparison: Comparison, traces: tuple[Trace, Trace]) -> None:
-    """Runs are not known to agree if a rank of either went unseen."""
-    for label, trace in zip(SIDE_NAMES, traces, strict=True):
-        if trace._spans_ranks:
-            absent = sorted(set(range(trace._run.world_size)).difference(trace.ranks))
-            if absent:
-                conclusion = comparison._conclusion
-                opening = "No divergence was found." if conclusion.agrees else conclusion.verdict
-                verdict = f"{opening} The {label} lacks {rank_names(absent)}."
-                comparison._conclusion = conclusion._replace(verdict=verdict, agrees=False)

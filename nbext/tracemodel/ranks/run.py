@@ -1,6 +1,6 @@
 """`Run`: the logs that a `Trace` shows, one for each rank.
 
-The code for several ranks is imported when it is first used, so a single process never loads it.
+The code for several ranks is imported when it is first used, so a plain trace does not wait for it.
 """
 
 from __future__ import annotations
