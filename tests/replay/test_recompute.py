@@ -108,7 +108,7 @@ def test_what_cannot_be_recomputed():
         run["0"].parameters["weight"].materialize()
     with pytest.raises(TensorUnavailable, match='keep="none"'):
         bare["0"].output.materialize()
-    assert bare._module_of(bare["0"]) is model[0]
+    assert bare._module_of(bare["0"].id) is model[0]
     run.close()
     with pytest.raises(TensorUnavailable, match="closed"):
         run["0"].output.materialize()

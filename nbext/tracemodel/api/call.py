@@ -185,8 +185,8 @@ class Call:
         self._call_id = log.calls.id_of(number) if log.calls.dropped else number
 
     @property
-    def _id(self) -> int:
-        """Its row, which a window changes."""
+    def id(self) -> int:
+        """The position in `Trace.calls`. It falls when a window drops earlier calls."""
         calls = self._log.calls
         row = calls.row_of(self._call_id) if calls.dropped else self._call_id
         if row is None:
@@ -194,43 +194,38 @@ class Call:
         return row
 
     @property
-    def id(self) -> int:
-        """The position in `Trace.calls`. It falls when a window drops earlier calls."""
-        return self._id
-
-    @property
     def kind(self) -> Literal["module", "op"]:
-        return self._log.site_of(self._id).kind
+        return self._log.site_of(self.id).kind
 
     @property
     def model(self) -> str:
         """The variable or attribute that holds the model, else the name of its class."""
-        return self._log.site_of(self._id).model
+        return self._log.site_of(self.id).model
 
     @property
     def path(self) -> str:
         """As in the model's `named_modules()`. An operator has the path of its module."""
-        return self._log.site_of(self._id).path
+        return self._log.site_of(self.id).path
 
     @property
     def type(self) -> str:
         """`"Linear"`, or for an operator `"mul"`."""
-        return self._log.site_of(self._id).type
+        return self._log.site_of(self.id).type
 
     @property
     def index(self) -> int:
         """How many calls of this module came before."""
-        return self._log.calls[self._id].ordinal
+        return self._log.calls[self.id].ordinal
 
     @property
     def step(self) -> int:
         """The `index` of the outermost call: the token in `generate()`, the batch in training."""
-        return self._log.calls[self._id].step
+        return self._log.calls[self.id].step
 
     @property
     def iteration(self) -> int:
         """The counter of the training loop, from 0. Without an optimizer it equals `step`."""
-        return self._log.iteration_of(self._id)
+        return self._log.iteration_of(self.id)
 
     @property
     def rank(self) -> int:
@@ -239,12 +234,12 @@ class Call:
 
     @property
     def parent(self) -> Call | None:
-        parent = self._log.calls[self._id].parent
+        parent = self._log.calls[self.id].parent
         return None if parent == NONE else Call(self._trace, parent)
 
     @property
     def children(self) -> list[Call]:
-        return [Call(self._trace, child) for child in self._log.children_of(self._id).tolist()]
+        return [Call(self._trace, child) for child in self._log.children_of(self.id).tolist()]
 
     @property
     def inputs(self) -> dict[str, TensorRecord]:
@@ -269,25 +264,25 @@ class Call:
     @property
     def arguments(self) -> dict[str, str]:
         """Short reprs of the arguments that are not tensors."""
-        form = self._log.calls[self._id].input_form
+        form = self._log.calls[self.id].input_form
         return {} if form == NONE else forms.arguments(self._log.forms[form], self._log.texts)
 
     @property
     def stack(self) -> list[Frame]:
         """Where the call was made, innermost frame first."""
-        return self._log.frames_of(self._log.calls[self._id].stack)
+        return self._log.frames_of(self._log.calls[self.id].stack)
 
     @property
     def error(self) -> str | None:
         """The type and message of the exception that left this call."""
-        failure = self._log.failures.get(self._id)
+        failure = self._log.failures.get(self.id)
         return None if failure is None else failure_text(failure)
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each tensor of this call."""
         from tracemodel.views.tables import tensor_table
 
-        return tensor_table(self._log, self._log.slots_of(self._id))
+        return tensor_table(self._log, self._log.slots_of(self.id))
 
     def replay(self, /, module: Callable[..., Any] | None = None, **overrides: Any) -> Any:
         """Call the module again as it was called, with its current weights and code.
@@ -306,8 +301,8 @@ class Call:
         if module is not None and not callable(module):
             raise OptionError(f"module must be callable, not {type(module).__name__}.")
         if module is not None and self._trace._recording is None:
-            return results.replay_from_log(self._log, self._id, module, overrides)
-        return results.replay(self._live(), self._id, module, overrides)
+            return results.replay_from_log(self._log, self.id, module, overrides)
+        return results.replay(self._live(), self.id, module, overrides)
 
     def zoom(self) -> Trace:
         """Replay this call alone with operators recorded. A crash becomes a finding.
@@ -316,7 +311,7 @@ class Call:
         """
         from tracemodel.replay.zoom import zoom
 
-        return zoom(self._live(), self._id, self._trace._start_trace)
+        return zoom(self._live(), self.id, self._trace._start_trace)
 
     def attention(self) -> Tensor:
         """The attention weights, `[batch, heads, queries, keys]`, before dropout and on the CPU.
@@ -327,7 +322,7 @@ class Call:
         """
         from tracemodel.replay.attention import attention_of
 
-        return attention_of(self._live(), self._id)
+        return attention_of(self._live(), self.id)
 
     @property
     def cache(self) -> dict[str, Tensor]:
@@ -338,13 +333,13 @@ class Call:
         """
         from tracemodel.replay.inspection import cache_of, may_have_cache
 
-        return cache_of(self._live(), self._id) if may_have_cache(self._log, self._id) else {}
+        return cache_of(self._live(), self.id) if may_have_cache(self._log, self.id) else {}
 
     def program(self) -> Program:
         """This call as straight-line Python over torch operators, which runs with no arguments."""
         from tracemodel.replay.program import program_of
 
-        return program_of(self._live(), self._id)
+        return program_of(self._live(), self.id)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write a reproducer that needs only torch and safetensors, and return its script.
@@ -354,13 +349,13 @@ class Call:
         """
         from tracemodel.replay.export import export
 
-        return export(self._live(), self._id, path)
+        return export(self._live(), self.id, path)
 
     def __repr__(self) -> str:
         if self._log.calls.row_of(self._call_id) is None:
             return "<Call that is no longer in the trace>"
         kind = f" ({self.type})" if self.kind == "module" else ""
-        return f"<Call {self._id}: {call_name(self._log, self._id)}{kind}, step {self.step}>"
+        return f"<Call {self.id}: {call_name(self._log, self.id)}{kind}, step {self.step}>"
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -382,7 +377,7 @@ class Call:
         log = self._log
         return {
             log.names[log.slots[slot].name]: TensorRecord(self._trace, slot)
-            for slot in log.slots_of(self._id, *roles)
+            for slot in log.slots_of(self.id, *roles)
         }
 
 

@@ -126,10 +126,9 @@ def _is_saved_in(trace: Trace, folder: Path) -> bool:
     if source is None:
         return False
     # A trace is read from the folder of its rank, which is usually one level down.
-    places = [
-        source.folder,
-        *([source.folder.parent] if rank_of(source.folder) is not None else []),
-    ]
+    places = [source.folder]
+    if rank_of(source.folder) is not None:
+        places.append(source.folder.parent)
     with suppress(OSError):
         return any(map(folder.samefile, places))
     return False

@@ -31,7 +31,8 @@ class Report:
     def skipped(self) -> dict[str, str]:
         """The checks that could not be made, each with the reason."""
         ran = {result.check for result in self._results if result.status != "skipped"}
-        return {r.check: r.lines[0] for r in self._results if r.check not in ran}
+        skipped = (result for result in self._results if result.check not in ran)
+        return {result.check: result.lines[0] for result in skipped}
 
     @property
     def verdict(self) -> str:
@@ -39,7 +40,8 @@ class Report:
         if self.findings:
             return self.findings[0].message.partition("\n")[0]
         passed = ", ".join(self.passed)
-        models = " and ".join({r.model: None for r in self._results if r.status == "passed"})
+        checked = (result.model for result in self._results if result.status == "passed")
+        models = " and ".join(dict.fromkeys(checked))
         sentences = [
             f"No problem found in {models} by these checks: {passed}."
             if passed

@@ -438,9 +438,9 @@ class Trace(Displayable):
                 self._recomputed_at = self._log.values.dropped
             return self._recomputer.materialize(slot, why_missing)
 
-    def _module_of(self, call: Call | int) -> nn.Module | None:
+    def _module_of(self, call: int) -> nn.Module | None:
         """The live module of a call. `None` for an operator, a loaded trace or a freed module."""
-        site = self._log.calls[call.id if isinstance(call, Call) else call].site
+        site = self._log.calls[call].site
         return None if self._recording is None else self._recording.module_at(site)
 
 

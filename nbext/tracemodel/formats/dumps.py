@@ -20,6 +20,7 @@ from tracemodel import torch_private
 from tracemodel.formats import files
 from tracemodel.formats.checks import Damage
 from tracemodel.log.forms import TENSOR, Entries, Form, call_form
+from tracemodel.log.index import is_integral
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, SOME, Frame, Gap, Role, Signature, Site, Summary
 from tracemodel.log.store import copy_to_host
@@ -89,10 +90,6 @@ def plain_statistics(log: Log, value: int) -> dict[str, float]:
     known |= {"max": math.inf} if positive else {}
     mean = math.nan if negative and positive else math.inf if positive else -math.inf
     return known | {"mean": mean, "std": math.nan, "norm": math.inf}
-
-
-def is_integral(dtype: str) -> bool:
-    return dtype == "bool" or dtype.startswith(("int", "uint"))
 
 
 # Tensors

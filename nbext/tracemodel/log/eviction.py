@@ -115,15 +115,14 @@ class Eviction:
         events = {name: [*filter(self._lasts, getattr(log, name))] for name in _EVENTS}
         events["loop_faults"] = [self._moved(fault) for fault in log.loop_faults]
         failures = {
-            call: dataclasses.replace(one, cause=None) if self._loses(one.cause) else one
-            for call, one in log.failures.items()
+            call: self._without_lost_cause(failure)
+            for call, failure in log.failures.items()
             if call == NONE or stays[call]
         }
         is_used = _is_among(len(values), slots["value"], self._values_held([events, failures]))
-        self.values = self.copies = Numbers(is_used)
-        """`copies` gives `NONE` also for a value that only loses its copy."""
-        if bare is not None:
-            self.copies = self.values.without(self._only_in(bare))
+        self.values = Numbers(is_used)
+        self.copies = self.values if bare is None else self.values.without(self._only_in(bare))
+        """As `values`, but `NONE` also for a value that only loses its copy."""
         values = values[is_used]
         self.signatures = self._thin(log.signatures, values["signature"])
         self.forms = self._thin(log.forms, calls["input_form"], calls["output_form"])
@@ -136,7 +135,7 @@ class Eviction:
         self._walk = _Walk(self, self.calls, self.slots, self.values, self.slots.count)
         events["crashes"] = self.calls.in_list(events["crashes"])
         self.set(log, **self.of(events), settled=self.of(log.settled))
-        self.set(log, failures={self.calls(call): self.of(one) for call, one in failures.items()})
+        self.set(log, failures={self.calls(call): self.of(failures[call]) for call in failures})
         self.set(log.store, **log.store.renumbered(self.values, self.copies))
         self._renumber_training(np.flatnonzero(calls["parent"] == NONE))
         for holder in self._holders:
@@ -182,6 +181,9 @@ class Eviction:
         if type(event) is BadWeight:
             return self.slots.count(event.start) < self.slots.count(event.end)
         return not self._loses(event)
+
+    def _without_lost_cause(self, failure: Failure) -> Failure:
+        return dataclasses.replace(failure, cause=None) if self._loses(failure.cause) else failure
 
     def _moved(self, fault: LoopFault) -> LoopFault:
         """It outlasts its call, which was only the nearest, and goes to the nearest that stays."""
@@ -337,7 +339,8 @@ class _Rows:
 
 
 def _note(rows: list[int], row: int) -> int:
-    rows += [] if row == NONE else [row]
+    if row != NONE:
+        rows.append(row)
     return row
 
 

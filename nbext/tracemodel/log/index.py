@@ -280,15 +280,14 @@ class LogIndex:
     @cached_property
     def first_outputs(self) -> Column:
         """By call: the value of its first output, or `NONE`."""
-        values: Column = np.append(self.slots.read("value"), np.int32(NONE))[
-            self.first_output_slots
-        ]
+        by_slot = np.append(self.slots.read("value"), np.int32(NONE))
+        values: Column = by_slot[self.first_output_slots]
         return values
 
     def magnitudes(self, slots: Column) -> Column:
         """The largest finite magnitude in each, or NaN, also for integers and masked tensors."""
         values = self.slots["value"][slots]
-        is_integer = np.array([_is_integer(meta.dtype) for meta in self.signatures], bool)
+        is_integer = np.array([is_integral(meta.dtype) for meta in self.signatures], bool)
         signatures, low, high = (
             self.values[name].take(values) for name in ("signature", "min", "max")
         )
@@ -403,7 +402,7 @@ class LogIndex:
             np.add.at(hashes, slots["call"][part], tensors)
 
 
-def _is_integer(dtype: str) -> bool:
+def is_integral(dtype: str) -> bool:
     return dtype.startswith(("int", "uint", "bool"))
 
 

@@ -114,7 +114,8 @@ class TableWriter:
     def add_update(self, iteration: int, update: Update) -> None:
         names, number = self._training.optimizers, NONE
         if update.optimizer is not None:
-            names += [update.optimizer.name] if update.optimizer.name not in names else []
+            if update.optimizer.name not in names:
+                names.append(update.optimizer.name)
             number = names.index(update.optimizer.name)
         rate = update.rates[0] if update.rates else math.nan
         figures = update.loss, rate, update.grad_norm, update.update_ratio, update.scale
@@ -129,7 +130,8 @@ class TableWriter:
     ) -> Callable[[], None]:
         """Notes who holds the weights now. The result adds the rows, once they are all read."""
         stepped = [update.optimizer for update in updates]
-        numbers, holders = list(map(self._number_of, readings)), (w.optimizer for w in readings)
+        numbers = list(map(self._number_of, readings))
+        holders = (weight.optimizer for weight in readings)
         are_held = [
             holder is not None and (holder in stepped or holder.reference() is not None)
             for holder in holders
@@ -173,7 +175,8 @@ class TableWriter:
             layer = self._weights[number].layer
             if layer is not None and layer.reference() is None and number not in but:
                 del self._numbers[key], self._weights[number]
-                self._free_numbers += [] if number in self._in_final_rows else [number]
+                if number not in self._in_final_rows:
+                    self._free_numbers.append(number)
                 self._in_final_rows.discard(number)
 
     def clear(self) -> None:

@@ -94,7 +94,9 @@ def _joint_status(digests: Digests, *, is_whole: bool) -> Status:
         return statuses[0]._replace(tone=tone)
     seen = {status.values for status in statuses if status.calls}
     values: Values = "unchecked" if "unchecked" in seen else "finite"
-    values, evicted = "masked" if "masked" in seen else values, sum(s.evicted for s in statuses)
+    if "masked" in seen:
+        values = "masked"
+    evicted = sum(status.evicted for status in statuses)
     return Status("clear", tone, calls, values, gaps, evicted=evicted)
 
 
@@ -312,13 +314,15 @@ class _Pipeline:
                 )
                 if senders := list(islice(others, _MOST_SENDERS)):
                     waiting[receiver] = senders
-        unexplained = -1
-        while unexplained != (unexplained := len(waiting)):
+        has_progressed = True
+        while has_progressed:
+            has_progressed = False
             for receiver, senders in list(waiting.items()):
                 starts = (self._start_of(sender) for sender in senders)
                 if source := next((start for start in starts if start not in waiting), None):
                     self.sources[receiver] = source
                     del waiting[receiver]
+                    has_progressed = True
         self.sources = {receiver: self._start_of(receiver) for receiver in self.sources}
 
     def _start_of(self, finding: _FindingId) -> _FindingId:

@@ -20,7 +20,7 @@ from tracemodel.findings.model import Diagnosis, Status, verdict_of
 from tracemodel.findings.origins import Origin, bad_weights, is_non_finite
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, BackwardFault, Failure, FindingRow, LoopFault, Role, Site
-from tracemodel.log.wording import call_name
+from tracemodel.log.wording import call_name, failure_text
 
 _VERSION = 6
 """Raise it when findings change. Saved digests are then worked out afresh."""
@@ -440,7 +440,7 @@ def _is_shard(log: Log, value: int) -> bool:
 
 
 def _is_lost_contact(failure: Failure) -> bool:
-    return bool(_LOST_CONTACT.search(f"{failure.type}: {failure.message}"))
+    return bool(_LOST_CONTACT.search(failure_text(failure)))
 
 
 class _SavedFinding(NamedTuple):

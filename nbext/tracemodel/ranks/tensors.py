@@ -47,7 +47,7 @@ class Counterparts:
 
     def slot(self, slot: int) -> int:
         call = self._log.slots[slot].call
-        return match_slots(self._log, call, self.other, self.call(call))[slot]
+        return _match_slots(self._log, call, self.other, self.call(call))[slot]
 
     def _match_children(self, parent: int) -> None:
         partner = NONE if parent == NONE else self._calls[parent]
@@ -56,7 +56,7 @@ class Counterparts:
             self._calls[call] = theirs.get(key, NONE)
 
 
-def match_slots(log: Log, call: int, other: Log, partner: int) -> dict[int, int]:
+def _match_slots(log: Log, call: int, other: Log, partner: int) -> dict[int, int]:
     """For each slot of `call`, that of `partner` with the same role and name."""
     theirs = {} if partner == NONE else _slots(other, partner)
     return {slot: theirs.get(key, NONE) for key, slot in _slots(log, call).items()}
@@ -206,7 +206,7 @@ class CallAcross(NamedTuple):
 def across(log: Log, call: int, peers: Mapping[int, Counterparts]) -> CallAcross:
     """One call on every rank, and where they disagree on what should be the same."""
     calls = {rank: twin for rank, peer in peers.items() if (twin := peer.call(call)) != NONE}
-    matches = {rank: match_slots(log, call, peers[rank].other, calls[rank]) for rank in calls}
+    matches = {rank: _match_slots(log, call, peers[rank].other, calls[rank]) for rank in calls}
     tensors = []
     for slot in log.slots_of(call):
         slots = {rank: match[slot] for rank, match in matches.items() if match[slot] != NONE}
@@ -274,7 +274,7 @@ def _earlier_slots(log: Log, slot: int) -> list[int]:
     row = log.slots[slot]
     calls = log.calls_at(log.calls[row.call].site)
     earlier = calls[calls < row.call][-_MOST_EARLIER_CALLS:].tolist()
-    slots = [match_slots(log, row.call, log, call)[slot] for call in earlier]
+    slots = [_match_slots(log, row.call, log, call)[slot] for call in earlier]
     return [twin for twin in slots if twin != NONE and _is_varied(log, log.slots[twin].value)]
 
 
@@ -304,6 +304,10 @@ class _Part(NamedTuple):
     @property
     def signature(self) -> Signature:
         return self.log.signature_of(self.value)
+
+    @property
+    def summary(self) -> Summary:
+        return self.log.summary_of(self.value)
 
     @property
     def is_kept(self) -> bool:
@@ -348,12 +352,12 @@ def _elements(part: _Part) -> Tensor:
 
 
 def _statistics(part: _Part) -> Tensor:
-    return torch.tensor(part.row[3:], dtype=torch.float64, device="cpu").nan_to_num()
+    return torch.tensor(part.summary, dtype=torch.float64, device="cpu").nan_to_num()
 
 
 def _joint_summary(parts: list[_Part]) -> Summary:
     """That of the parts laid end to end."""
-    summaries = [part.log.summary_of(part.value) for part in parts]
+    summaries = [part.summary for part in parts]
     if len(parts) == 1:
         return summaries[0]
     if any(min(summary.nan, summary.inf) < 0 for summary in summaries):
@@ -382,7 +386,7 @@ def merged(log: Log, peers: Mapping[int, Counterparts], guide: Log, partners: np
     merger = _Merger(log, peers)
     values = np.zeros(len(log.slots), np.int32)
     for call in progress(range(len(log.calls)), len(log.calls), "Joining ranks"):
-        for slot, twin in match_slots(log, call, guide, int(partners[call])).items():
+        for slot, twin in _match_slots(log, call, guide, int(partners[call])).items():
             wanted = None if twin == NONE else _Part(guide, guide.slots[twin].value)
             values[slot] = merger.value_at(slot, wanted)
     # Where each rank has its own batch, its gradients are of its own loss alone.
@@ -428,7 +432,7 @@ class _Merger:
         if (call := self._log.slots[slot].call) != self._call:
             self._call = call
             self._matches = {
-                rank: match_slots(self._log, call, peer.other, peer.call(call))
+                rank: _match_slots(self._log, call, peer.other, peer.call(call))
                 for rank, peer in self._peers.items()
             }
         found = ((self._peers[rank].other, match[slot]) for rank, match in self._matches.items())
@@ -444,9 +448,8 @@ class _Merger:
         if not all(rank in by_rank for rank in ranks):
             return self.unknown()
         parts = [by_rank[rank] for rank in ranks]
-        is_partial = sharding.is_partial
         read = partial(whole_tensor, self._log, slot, self._peers.__getitem__)
-        return self._add(parts, sharding.global_shape, read, is_partial=is_partial)
+        return self._add(parts, sharding.global_shape, read, is_partial=sharding.is_partial)
 
     def _plain(self, slot: int, by_rank: dict[int, _Part], wanted: _Part | None) -> int:
         own, shape = by_rank[self._log.rank], wanted and wanted.signature.shape
@@ -478,8 +481,8 @@ class _Merger:
         sizes = [part.signature.numel for part in (parts[:1] if is_partial else parts)]
         numel = None if None in sizes else sum(filter(None, sizes))
         signature = first.signature._replace(shape=shape, numel=numel, sharding=None)
-        fingerprint, note = first.row.fingerprint if len(parts) == 1 else 0, first.row.note
-        note = NONE if note == NONE else result.names.add(first.log.names[note])
+        fingerprint = first.row.fingerprint if len(parts) == 1 else 0
+        note = NONE if first.row.note == NONE else result.names.add(first.log.names[first.row.note])
         summary = Summary() if is_partial else _joint_summary(parts)
         value = result.values.append(result.signatures.add(signature), fingerprint, note, *summary)
         if signature.layout == "strided" and all(part.is_kept for part in parts):

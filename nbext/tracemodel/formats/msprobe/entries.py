@@ -14,6 +14,7 @@ import torch
 from tracemodel.formats import dumps
 from tracemodel.formats.checks import Damage, expect
 from tracemodel.formats.dumps import DumpedTensor
+from tracemodel.log.index import is_integral
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Sharding, Summary
 
@@ -112,7 +113,7 @@ def _load_tensor(file: Path) -> object:
 def describe_statistics(log: Log, value: int) -> dict[str, Any]:
     row, signature = log.values[value], log.signature_of(value)
     plain: dict[str, Any] = dumps.plain_statistics(log, value) if signature.numel else {}
-    if dumps.is_integral(signature.dtype):
+    if is_integral(signature.dtype):
         kind = bool if signature.dtype == "bool" else int
         # Past this a float has lost the integer's last digits.
         exact = {name: cell for name, cell in plain.items() if abs(cell) <= 2**53}

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from tracemodel.formats import dumps, exports, files, runs
+from tracemodel.formats import exports, files, runs
 from tracemodel.formats.checks import Damage
 from tracemodel.formats.dumps import map_leaves
 from tracemodel.formats.exports import Slot, Stage
@@ -31,6 +31,7 @@ from tracemodel.formats.msprobe.entries import (
 from tracemodel.formats.msprobe.folders import TENSOR_FOLDER, dumps_at, dumps_in_place
 from tracemodel.formats.msprobe.names import Name, operator_name
 from tracemodel.formats.msprobe.nesting import describe_frame
+from tracemodel.log.index import is_integral
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Role, Site
 from tracemodel.log.wording import progress
@@ -271,6 +272,6 @@ def _requires_grad(log: Log, slot: int) -> bool | None:
     row = log.slots[slot]
     if row.requires_grad != NONE:
         return bool(row.requires_grad)
-    if row.role == Role.GRAD or dumps.is_integral(log.signature_of(row.value).dtype):
+    if row.role == Role.GRAD or is_integral(log.signature_of(row.value).dtype):
         return False
     return True if log.grad_of(slot) != NONE else None

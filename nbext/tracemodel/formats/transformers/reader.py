@@ -29,6 +29,7 @@ from tracemodel.formats.transformers.layout import (
     tree_checksum,
     trees_in,
 )
+from tracemodel.log.index import is_integral
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, CallFlag, Failure, Gap, Signature, Site
 from tracemodel.log.store import dtype_named
@@ -62,9 +63,8 @@ def recognizes(path: Path) -> bool:
 def read(path: Path) -> LazyLogs:
     ranks = _trees_by_rank(path)
     if not ranks:
-        ranks = {
-            files.rank_of(path.absolute().parent) or 0: exports.overlay_of(path).staged or [path]
-        }
+        rank = files.rank_of(path.absolute().parent) or 0
+        ranks = {rank: exports.overlay_of(path).staged or [path]}
     readers, receipts = {}, {}
     for rank, trees in ranks.items():
         current, outdated, receipts[rank] = _latest_export(trees)
@@ -169,7 +169,8 @@ class _TreeReader:
             return _parse(item, self._find_file)
 
     def _add_failure(self, call: int, error: str, children: list[int]) -> None:
-        log, (kind, _, message) = self._builder.log, error.partition(": ")
+        log = self._builder.log
+        kind, _, message = error.partition(": ")
         inner = log.failures.get(children[-1]) if children else None
         origin = call if inner is None else inner.origin
         is_interrupt = kind in ("KeyboardInterrupt", "SystemExit", "NonFiniteError")
@@ -251,7 +252,7 @@ def _parse_tensor(entry: dict[str, Any], find_file: Callable[[str], Path | None]
         expect(line, str, "a printed line") for line in expect(value, list, "a tensor's value")
     ]
     printed = _parse_elements(" ".join(lines), signature)
-    if printed is not None and dumps.is_integral(signature.dtype):
+    if printed is not None and is_integral(signature.dtype):
         return replace(dumped, read=printed.clone)
     return replace(dumped, rounded=printed)
 
@@ -278,7 +279,7 @@ def _parse_elements(text: str, signature: Signature) -> Tensor | None:
     if "..." in body or "j" in body or len(words) != signature.numel or signature.shape is None:
         return None
     try:
-        if dumps.is_integral(signature.dtype):
+        if is_integral(signature.dtype):
             integers = [word == "True" if word.isalpha() else int(word) for word in words]
             flat = torch.tensor(integers, dtype=dtype_named(signature.dtype), device="cpu")
         else:

@@ -63,7 +63,7 @@ def trees_of(log: Log, transcript: Transcript) -> list[Node]:
 
     def node_of(call: int) -> Node:
         site = log.site_of(call)
-        owner = classes.get(site.model) or site.model if site.path else site.type
+        owner = (classes.get(site.model) or site.model) if site.path else site.type
         name = transcript.class_name or owner or "Model"
         args, kwargs = transcript.inputs.get(call) or _as_printed(exports.inputs_of(log, call))
         if (output := transcript.outputs.get(call)) is None:

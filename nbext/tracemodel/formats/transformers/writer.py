@@ -75,10 +75,8 @@ def write_trees(
             _TreeWriter(stage, root, suffixes[root], prune=prune, use_repr=use_repr).write()
 
     def earlier(log: Log) -> list[Path]:
-        place, classes = (
-            folder / _rank_folder(log),
-            {safe_name(root.class_name) for root in trees[log]},
-        )
+        place = folder / _rank_folder(log)
+        classes = {safe_name(root.class_name) for root in trees[log]}
         return [file for name in classes for file in _earlier_files(place, name)]
 
     return exports.export(list(trees), folder, write_rank, earlier, sets_aside=sets_aside)
@@ -160,7 +158,8 @@ class _TreeWriter:
         entry: dict[str, Any] = {"module_path": node.module_path}
         entry["inputs"] = self._item(inputs, node, "inputs", self._folder)
         if node.children:
-            self._parents += [node] if is_shown else []
+            if is_shown:
+                self._parents.append(node)
             entry["children"] = list(self._children(node, is_shown))
         else:
             entry["outputs"] = self._item(node.output, node, "outputs", self._folder)
@@ -202,7 +201,8 @@ class _TreeWriter:
                 data = safetensors.torch.save({"data": tensor})
             except (KeyError, ValueError):
                 # safetensors lacks the dtype. torch cannot even print most of those.
-                entry |= {"value": repr(tensor).splitlines()} if tensor.is_complex() else {}
+                if tensor.is_complex():
+                    entry["value"] = repr(tensor).splitlines()
             else:
                 entry["value"] = f"./{add_file(data)}"
         entry.update(printed.statistics or self._statistics(value, tensor))
@@ -235,4 +235,4 @@ def _scientific_repr(scalar: Tensor) -> str:
 
 
 def _defined_statistics(numel: int) -> list[str]:
-    return [name for name in STATISTICS if numel > (name == "std")]
+    return [name for name in STATISTICS if numel >= (2 if name == "std" else 1)]
