@@ -30,6 +30,8 @@ before, reference = state(), weakref.ref(model)
 gc.disable()
 with tracemodel.trace(keep="none"):
     model(small)
+    for step in range(1000):
+        model(small[0, :8] + step)
 assert "numba" not in sys.modules
 with tracemodel.trace(keep="none") as run:
     model(large)

@@ -30,8 +30,7 @@ SMALL = 4096
 """Up to this many elements, calling an operator costs more than its arithmetic."""
 WORTH_COMPILING = 1 << 23
 """A process first summarizes so many elements of a dtype without Numba, which takes a second or
-two to compile its kernel. So a small cell never waits for that."""
-_COST_OF_A_CALL = 1 << 14
+two to compile its kernel, and 100 MB. So a small cell or loop never pays for that."""
 
 _work_done: Counter[torch.dtype] = Counter()
 
@@ -59,7 +58,7 @@ def moments_in(memory: bytearray | memoryview, dtype: torch.dtype, count: int) -
 def _takes_numba(rows: Tensor) -> bool:
     if not (rows.is_cpu and rows.dtype in device.MEASURED_DTYPES and rows.is_contiguous()):
         return False
-    _work_done[rows.dtype] += rows.numel() + _COST_OF_A_CALL
+    _work_done[rows.dtype] += rows.numel()
     is_worth_it = _work_done[rows.dtype] > WORTH_COMPILING and not rows.is_neg()
     return is_worth_it and numba_for(rows.dtype) is not None
 
