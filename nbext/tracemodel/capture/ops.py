@@ -27,7 +27,8 @@ from tracemodel import torch_private
 from tracemodel.capture import hooks
 from tracemodel.capture.hooks import RunningCall
 from tracemodel.capture.modules import ParameterNames
-from tracemodel.capture.pytree import Verbatim, tensors_in
+from tracemodel.capture.pytree import tensors_in
+from tracemodel.capture.texts import Verbatim
 from tracemodel.log.schema import CallId
 from tracemodel.measure.tensors import unwrap
 

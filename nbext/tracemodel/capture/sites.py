@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from tracemodel import torch_private
 from tracemodel.capture import modules
-from tracemodel.capture.pytree import Flattened, is_secret_number, unlisted_fields
+from tracemodel.capture.pytree import Flattened, unlisted_fields
+from tracemodel.capture.texts import is_secret_number
 from tracemodel.log import forms
 from tracemodel.log.schema import Site
 from tracemodel.measure import tensors

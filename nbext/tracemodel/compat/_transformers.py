@@ -32,6 +32,7 @@ from tracemodel import torch_private
 from tracemodel.api.tracing import trace
 from tracemodel.capture import modules, pytree
 from tracemodel.capture.hooks import Hook, RunningCall, Seen, unobserved
+from tracemodel.capture.texts import text_of
 from tracemodel.formats import files, refuse_other_formats
 from tracemodel.formats.transformers.trees import Printed, Transcript, trees_of
 from tracemodel.formats.transformers.writer import statistics_of, write_trees
@@ -208,7 +209,7 @@ def _key(key: object) -> object:
 def _text(item: object, name: str = "") -> str:
     if isinstance(item, str | bytes):
         # Unlike the debugger, we write no free text to a file.
-        return pytree.text_of(name, item)
+        return text_of(name, item)
     try:
         with _printing():
             text = repr(item)

@@ -22,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tracemodel import torch_private
 from tracemodel.capture import pytree
 from tracemodel.capture.pytree import reachable, reachable_tensors
+from tracemodel.capture.texts import is_setting
 from tracemodel.log.errors import ReplayError
 from tracemodel.log.wording import tensor_type
 from tracemodel.measure.tensors import signature_of
@@ -266,7 +267,7 @@ class Redactor:
 
     def argument(self, text: str) -> str:
         """For an operator, which needs its settings and equations. The rest are messages."""
-        return text if pytree.is_setting(text) or _SUBSCRIPTS.fullmatch(text) else self.text(text)
+        return text if is_setting(text) or _SUBSCRIPTS.fullmatch(text) else self.text(text)
 
     def name(self, name: str) -> str:
         """A dotted name with `key` for each part that is no plain word. Names stay distinct."""
@@ -283,4 +284,4 @@ class Redactor:
         return self._names[name]
 
     def _is_word(self, part: str) -> bool:
-        return part in self._paths or part.isdigit() or pytree.is_setting(part, _LONGEST_NAME)
+        return part in self._paths or part.isdigit() or is_setting(part, _LONGEST_NAME)
