@@ -84,7 +84,7 @@ class FrontEnd:
 
     def __init__(self, kernel):
         self.kernel, self.client = kernel, kernel.client
-        self.comms, self.console = self._subshell(), self._subshell()
+        self.comms, self.console = self.subshell(), self.subshell()
         self.seen = []
 
     def start(self, code, subshell=None):
@@ -110,12 +110,15 @@ class FrontEnd:
         """Waits for the widget's message with these fields."""
         return _custom(self._until(lambda message: wanted.items() <= _custom(message).items()))
 
-    def _subshell(self):
+    def subshell(self):
         """`None`, the main shell, in a kernel that has no others."""
         if not HAS_SUBSHELLS:
             return None
-        self.client.control_channel.send(self.client.session.msg("create_subshell_request", {}))
-        return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
+        return self.control("create_subshell_request")["subshell_id"]
+
+    def control(self, kind, **content):
+        self.client.control_channel.send(self.client.session.msg(kind, content))
+        return self.client.get_control_msg(timeout=60)["content"]
 
     def _send(self, kind, content, subshell):
         message = self.client.session.msg(kind, content)

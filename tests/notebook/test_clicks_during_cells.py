@@ -53,9 +53,6 @@ def front(shared_front):
     front.widget, front.paired = kernel.value("widget.model_id, paired.model_id")
     front.kept, front.dashed = kernel.value("run[''].inputs['input']._slot, run['2'].output._slot")
     front.row = kernel.value("int(paired._subject()._outcome.rows['reference'].argmax())")
-    # ipykernel routes a message to where its comm last sent from. A reloaded page gets the state
-    # of every widget from a subshell.
-    front.finish(front.start("widget.send({}), paired.send({})", front.comms))
     front.ask = partial(front.click, front.widget, subshell=front.comms)
     return front
 
@@ -84,8 +81,6 @@ def clicks_that_run_the_model(front, subshell):
 @pytest.mark.parametrize("where", ["main", "console", "awaiting", "awaiting without subshells"])
 def test_the_model_runs_only_after_the_cell_and_browsing_goes_on(front, gate, where):
     subshell = None if where == "awaiting without subshells" else front.comms
-    if subshell is None:
-        front.kernel.run("widget.send({}), paired.send({})")
     wait = f"await linger('{gate}')" if "await" in where else f"hold('{gate}')"
     cell = front.start(
         f"{wait}\nevents.append('cell')", front.console if where == "console" else None
@@ -198,6 +193,13 @@ def test_a_comm_whose_handler_raised_holds_up_nothing(front, gate):
     ticket = front.ask("zoom", call=0)
     gate.touch()
     assert "result" in front.heard(id=ticket)
+
+
+def test_a_request_is_answered_after_a_console_that_used_the_widget_was_closed(front):
+    console = front.subshell()
+    front.finish(front.start("widget.selected = 2", console))
+    front.control("delete_subshell_request", subshell_id=console)
+    assert "result" in front.heard(id=front.ask("program", call=0))
 
 
 def test_a_request_is_answered_while_a_gui_has_the_main_thread(front, gate):

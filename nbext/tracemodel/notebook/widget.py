@@ -89,6 +89,16 @@ def _has_closed_comm(widget: Widget) -> bool:
     return getattr(widget.comm, "_closed", False)
 
 
+def _unpin_from_subshell(comm: Any) -> None:
+    """Have each request go to the subshell that the browser names.
+
+    ipykernel would pass it to the one from which the comm last sent. That one may be running a
+    cell, or may have been deleted, and then every later request is dropped without a reply.
+    """
+    if hasattr(comm, "_reply_subshell_for"):
+        comm._reply_subshell_for = None
+
+
 class Widget(anywidget.AnyWidget):
     """Holds its subject, a trace or a comparison, only through a service that it can drop."""
 
@@ -112,6 +122,7 @@ class Widget(anywidget.AnyWidget):
         super().__init__(model_id=token, token=token, _screen=screen, selected=selected, **traits)
         self._own_layout = self.layout
         self._scheduler = _Scheduler.of_kernel()
+        _unpin_from_subshell(self.comm)
         self.on_msg(self._receive)
 
     def close(self) -> None:
@@ -437,8 +448,7 @@ class _Scheduler:
         """Run `job` as soon as no cell is running. `on_wait` is called if one is."""
         if self._is_cell_running():
             on_wait()
-        # The context tells the kernel which message the reply belongs to. Without it, the widget's
-        # later requests would be routed to the main thread, and would wait for every cell.
+        # The context tells the kernel which message the reply belongs to.
         self._jobs.append(partial(contextvars.copy_context().run, job))
         # While a GUI's event loop has the main thread, only a message gets it back.
         if _is_main_thread() or self._shell.kernel.eventloop is not None:
