@@ -25,6 +25,10 @@ def test_the_attention_the_cache_and_the_source_of_a_call(notebook):
     expect(rows).to_contain_text(["memory.keys.1f32[2, 2, 0, 4]", "memory.keys.0f32[2, 2, 1, 4]"])
     button(widget, "Next step").click()
     expect(rows.first).to_contain_text("f32[2, 2, 1, 4]")
+    for tab in ("All tensors", "Layers"):
+        widget.get_by_role("tab", name=tab).click()
+    expect(button(widget, "Cache")).to_have_attribute("aria-pressed", "true")
+    expect(rows.first).to_contain_text("f32[2, 2, 1, 4]")
     button(rows.first, "Materialize").click()
     panel = widget.get_by_label("Materialized tensor")
     expect(panel).to_contain_text("run['layers.1', 1].cache['memory.keys.1']")

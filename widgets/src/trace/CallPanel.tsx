@@ -10,8 +10,19 @@ import { Source } from "./Source";
 import { TensorHistory } from "./TensorHistory";
 import { TensorTable } from "./TensorTable";
 
+/** What the user has chosen in the panel. It outlasts the panel, which other tabs replace. */
+export function useCallChoices() {
+  const [order, setOrder] = useState(UNSORTED);
+  // By name, so that the choice holds from step to step and from layer to layer.
+  const [tensor, setTensor] = useState<TensorName | null>(null);
+  // It stays on, so that stepping through a generation shows the cache grow.
+  const [wantsCache, setWantsCache] = useState(false);
+  return { order, setOrder, tensor, setTensor, wantsCache, setWantsCache };
+}
+
 interface Props {
   call: number;
+  choices: ReturnType<typeof useCallChoices>;
   shown?: Slot;
   screen: Screen;
   onGoTo: (call: number) => void;
@@ -20,13 +31,9 @@ interface Props {
 }
 
 /** The selected call: where it was made, what it was given, and its tensors. */
-export function CallPanel({ call, actionsFor, onGoTo, ...tables }: Props) {
+export function CallPanel({ call, choices, actionsFor, onGoTo, ...tables }: Props) {
   const { value: details, stale, problem } = useAnswer("call", { call });
-  const [order, setOrder] = useState(UNSORTED);
-  // By name, so that the choice holds from step to step and from layer to layer.
-  const [tensor, setTensor] = useState<TensorName | null>(null);
-  // It stays on, so that stepping through a generation shows the cache grow.
-  const [wantsCache, setWantsCache] = useState(false);
+  const { order, setOrder, tensor, setTensor, wantsCache, setWantsCache } = choices;
   const { screen } = tables;
   const history = useHistory(screen, call, tensor);
   if (problem) return <p class="tm-call tm-problem">{problem}</p>;

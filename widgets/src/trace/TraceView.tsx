@@ -27,7 +27,7 @@ import type {
   View,
 } from "../protocol";
 import { AcrossPanel } from "./AcrossPanel";
-import { CallPanel } from "./CallPanel";
+import { CallPanel, useCallChoices } from "./CallPanel";
 import { CallRow } from "./CallRow";
 import { Charts } from "./Charts";
 import { ChecksMenu, ChecksPanel, useChecks } from "./Checks";
@@ -79,6 +79,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
   const program = useAttempt(({ call }: CallDetails) => channel.ask("program", { call }));
   const patch = useAttempt(({ call }: CallDetails) => channel.ask("patchable", { call }));
   const checks = useChecks();
+  const callChoices = useCallChoices();
   const [order, setOrder] = useState<Order>(UNSORTED);
   const [costing, setCosting] = useState({ ...UNSORTED, round: 0 });
   const [saving, setSaving] = useState(false);
@@ -195,6 +196,7 @@ export function TraceView({ screen, selection, onZoom, whereabouts, onRank }: Pr
           ) : (
             <CallPanel
               call={selected}
+              choices={callChoices}
               onGoTo={goTo}
               actionsFor={(call) =>
                 replays ? [...zooming(call.call), patching(call), writing(call)] : []
