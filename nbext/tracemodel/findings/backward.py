@@ -39,8 +39,11 @@ def _within(log: Log, call: int) -> str:
 def _slot_name(log: Log, slot: int) -> str:
     row = log.slots[slot]
     name, role = log.names[row.name], "input" if row.role == Role.INPUT else "output"
-    own = name if name.partition(".")[0] == role else f"{role} {name}"
-    return f"{'the ' * ('.' not in own or own != name)}{own} of {call_name(log, row.call)}"
+    if name.startswith(f"{role}."):
+        tensor = name
+    else:
+        tensor = f"the {role}" if name == role else f"the {role} {name}"
+    return f"{tensor} of {call_name(log, row.call)}"
 
 
 def _overwritten(log: Log, fault: Overwritten) -> list[str]:
@@ -56,15 +59,13 @@ def _overwritten(log: Log, fault: Overwritten) -> list[str]:
     else:
         tensor = f"{'the result' if fault.is_result else 'an operand'} of {needer}"
     writer = _writer(log, write)
-    clause = f"{writer} overwrote {tensor}" if writer else f"{tensor} was overwritten in place"
-    is_own = fault.is_result or (fault.weight is None and fault.slot == NONE)
-    clause += (
-        ", which the backward pass needs"
-        if is_own
-        else f", which {needer} needs for its backward pass"
-    )
     if write.by == "optimizer":
         clause = f"{writer} changed {tensor} between its forward pass and this backward pass"
+    else:
+        deed = f"{writer} overwrote {tensor}" if writer else f"{tensor} was overwritten in place"
+        is_own = fault.is_result or (fault.weight is None and fault.slot == NONE)
+        need = "the backward pass needs" if is_own else f"{needer} needs for its backward pass"
+        clause = f"{deed}, which {need}"
     kind = ""
     if fault.slot != NONE:
         kind = f" ({tensor_type(log.signature_of(log.slots[fault.slot].value))})"
@@ -196,10 +197,11 @@ def _no_graph(log: Log, fault: NoGraph) -> list[str]:
 def _cut(log: Log, where: Place, cuts: tuple[Cut, ...], without_grad: int) -> list[str]:
     call, after = where.call, where.after
     stretch = _within(log, call)
+    lines = []
     if after != NONE:
-        stretch = f"after {name_within(log, after, call)}" if call == NONE else stretch
-        stretch += "" if call == NONE else f", after {name_within(log, after, call)}"
-    lines = [f"A result of {call_name(log, after)} still requires grad."] if after != NONE else []
+        since = f"after {name_within(log, after, call)}"
+        stretch = since if call == NONE else f"{stretch}, {since}"
+        lines.append(f"A result of {call_name(log, after)} still requires grad.")
     if cuts:
         culprits = " or ".join(f"{cut.operation} in {_quote(log, cut.line)}" for cut in cuts)
         mend = "Compute the loss from the tensor itself, with operators that have a gradient."

@@ -60,10 +60,8 @@ class CrashDetector:
 
     def clues(self, slots: range) -> list[_Crash]:
         log = self._log
-        new, explained = (
-            log.crashes[self._seen : _MOST_CRASHES],
-            log.explained[self._seen_explained :],
-        )
+        new = log.crashes[self._seen : _MOST_CRASHES]
+        explained = log.explained[self._seen_explained :]
         self._seen += len(new)
         self._seen_explained += len(explained)
         crashes = [(call, log.failures[call]) for call in new]
@@ -99,8 +97,9 @@ def fatal_finding(log: Log, findings: Sequence[FindingRow[Any]]) -> FindingRow[A
     failure = log.failures.get(NONE)
     if failure is None or failure.interrupt:
         return None
-    call = _failed_kernel(log) if _is_asynchronous(failure) else NONE
-    if (call := failure.origin if call == NONE else call) == NONE:
+    kernel = _failed_kernel(log) if _is_asynchronous(failure) else NONE
+    call = failure.origin if kernel == NONE else kernel
+    if call == NONE:
         call = failure.cause.call if failure.cause else NONE
         return None if call == NONE else _finding(log, call, failure)
     same = (row for row in findings if (row.kind, row.call) == ("exception", call))

@@ -49,8 +49,12 @@ class _Outlier(NamedTuple):
     """A sample that stands out of its batch."""
 
     call: CallId
-    phrase: str
     is_input: bool
+    subject: str
+    predicate: str
+
+    def clause(self, module: str) -> str:
+        return f"{self.subject} of {module} {self.predicate}"
 
 
 @dataclass(slots=True)
@@ -72,8 +76,8 @@ class _Series:
     """Whether the loss has come down again since its divergence was found."""
     outlier: _Outlier | None = None
 
-    def latest(self, count: int) -> list[_Point]:
-        return list(islice(reversed(self.points), count))[::-1]
+    def latest(self, most: int) -> list[_Point]:
+        return list(islice(reversed(self.points), most))[::-1]
 
 
 class GrowthDetector(LoopDetector):
@@ -158,7 +162,7 @@ class GrowthDetector(LoopDetector):
         def words() -> list[str]:
             return [
                 f"The loss spikes at {unit} {point.iteration:,}, to {number(point.loss)}, {times}: "
-                f"{outlier.phrase.format(name())}. Check that sample."
+                f"{outlier.clause(name())}. Check that sample."
             ]
 
         self.alarms["spike"] = Alarm("spike", point.iteration, outlier.call, words)
@@ -200,14 +204,12 @@ class GrowthDetector(LoopDetector):
             f"{number(last.grad_norm)}."
         )
 
-        past = f"the loss ran away at {since}"
-
         def words() -> list[str]:
-            how = past if series.has_fallen else course
+            how = f"the loss ran away at {since}" if series.has_fallen else course
             if outlier is None:
                 mend = f"Lower the learning rate{rate}, or scale the inputs down."
                 return [f"The training diverges: {how}. {mend}", figures]
-            cause = outlier.phrase.format(name())
+            cause = outlier.clause(name())
             return [f"The training diverges: {how}, when {cause}. Check that sample.", figures]
 
         return words
@@ -221,12 +223,11 @@ class GrowthDetector(LoopDetector):
                     row = log.slots[slot]
                     if role is Role.GRAD and log.slots[row.grad_of].role != Role.OUTPUT:
                         continue
-                    name = log.names[row.name].replace("{", "{{").replace("}", "}}")
-                    if (phrase := self._standing_out(call, row.value, role, name)) is not None:
-                        return _Outlier(call, phrase, role is Role.INPUT)
+                    if outlier := self._standing_out(call, row.value, role, log.names[row.name]):
+                        return outlier
         return None
 
-    def _standing_out(self, call: int, value: int, role: Role, name: str) -> str | None:
+    def _standing_out(self, call: int, value: int, role: Role, name: str) -> _Outlier | None:
         log = self.log
         signature = log.signature_of(value)
         if "float" not in signature.dtype or not signature.shape or signature.layout != "strided":
@@ -245,11 +246,15 @@ class GrowthDetector(LoopDetector):
         if len(sizes) > 2 and usual and largest > _OUTLYING * usual:
             sample, times = int(sizes.argmax()), number(largest / usual)
             if role is Role.INPUT:
-                return f"row {sample} of {what} of {{}} is {times} times its usual size"
-            return f"the error of {{}} in row {sample} is {times} times that of the others"
+                return _Outlier(
+                    call, True, f"row {sample} of {what}", f"is {times} times its usual size"
+                )
+            excess = f"in row {sample} is {times} times that of the others"
+            return _Outlier(call, False, "the error", excess)
         usual = self._usual_size(call, name) if role is Role.INPUT else 0
         if usual and largest > _OUTLYING * usual:
-            return f"all of {what} of {{}} is {number(largest / usual)} times its usual size"
+            times = number(largest / usual)
+            return _Outlier(call, True, f"all of {what}", f"is {times} times its usual size")
         return None
 
     def _usual_size(self, call: int, name: str) -> float:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import torch
-
-from tracemodel.findings.messages import cite, holding, ignored_targets, operator_of, ranges
+from tracemodel.findings.messages import (
+    cite,
+    holding,
+    ignored_targets,
+    limit_of,
+    operator_of,
+    value_ranges,
+)
+from tracemodel.findings.origins import is_non_finite
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Frame, Gap, LoopFault, is_torchs_file, is_users_file
-from tracemodel.log.wording import call_name, count, dotted, number, tensor_type
+from tracemodel.log.wording import call_name, count, dotted, tensor_type
 
 _REASONS = {
     "negative": "{operator} was given a negative number",
@@ -36,7 +42,7 @@ _MENDS = {
 }
 _MENDS["small_eps"] = _MENDS["no_eps"]
 _UNRECORDED = (Gap.MAX_CALLS, Gap.STEPS, Gap.SELECTION, Gap.OTHER_MODELS)
-_ROLES = {"sub": "target", "rsub": "target", "mul": "factor", "add": "term"}
+_OPERAND_NOUNS = {"sub": "target", "rsub": "target", "mul": "factor", "add": "term"}
 _OF_OPERANDS = ("output", "target", "constant", "weight", "unknown")
 
 
@@ -67,9 +73,8 @@ def describe(log: Log, fault: LoopFault) -> list[str]:
         lines += cite(log, "At", [fault.line])
     verb = "Backward pass at" if fault.stage == "loss" else "Stepped at"
     frames = [frame for frame in callers_of(log, fault) if is_users_file(frame.file)]
-    mend = (
-        _MENDS.get(fault.cause) if fault.settings.get("eps") != "0" else "Give it an eps above 0."
-    )
+    has_zero_eps = fault.settings.get("eps") == "0"
+    mend = "Give it an eps above 0." if has_zero_eps else _MENDS.get(fault.cause)
     return [*lines, *cite(log, verb, frames), *filter(None, [mend])]
 
 
@@ -91,23 +96,20 @@ def use_in_loss(fault: LoopFault) -> str:
     """A clause that says how a bad target or factor got into the loss. Empty if none did."""
     if fault.cause == "target":
         return f"it goes into the loss as the target of {fault.operator}"
-    if fault.cause == "constant" and fault.operator in _ROLES:
-        return f"it goes into the loss as a {_ROLES[fault.operator]}"
+    if fault.cause == "constant" and fault.operator in _OPERAND_NOUNS:
+        return f"it goes into the loss as a {_OPERAND_NOUNS[fault.operator]}"
     return ""
 
 
 def _loss(log: Log, fault: LoopFault, when: str) -> list[str]:
-    opening, name, held = (
-        f"The loss is {fault.worst}{when}",
-        _name_of(log, fault),
-        _held(log, fault),
-    )
+    opening = f"The loss is {fault.worst}{when}"
+    name, held = _name_of(log, fault), _held(log, fault)
     if fault.cause == "target":
         return [f"{opening}: the target {name and name + ' '}of {fault.operator} {held}."]
     if fault.cause == "weight":
         return [f"{opening}, from a bad weight: {name or 'a leaf of its graph'} {held}."]
     if fault.cause == "constant":
-        role = _ROLES.get(fault.operator, "tensor")
+        role = _OPERAND_NOUNS.get(fault.operator, "tensor")
         subject = f"the {role} {name}" if name else f"a {role} that needs no gradient"
         return [f"{opening}: {subject} {held}."]
     if fault.cause == "output":
@@ -123,7 +125,9 @@ def _loss(log: Log, fault: LoopFault, when: str) -> list[str]:
         return [f"{opening}: {reason_for(log, fault)} {where}."]
     lines = [f"{opening}: {reason_for(log, fault)}."]
     if fault.value != NONE and fault.cause in ("negative", "zero", "domain", "overflow"):
-        operands = "" if _is_bad(log, fault) else ranges(log, [(name or "input", fault.value)])
+        operands = (
+            "" if _is_bad(log, fault) else value_ranges(log, [(name or "input", fault.value)])
+        )
         lines += [f"Operands: {operands}."] if operands else []
     return lines
 
@@ -181,22 +185,18 @@ def _name_of(log: Log, fault: LoopFault) -> str:
 
 
 def _is_bad(log: Log, fault: LoopFault) -> bool:
-    return fault.value != NONE and max(log.values[fault.value].nan, log.values[fault.value].inf) > 0
+    return fault.value != NONE and is_non_finite(log, fault.value)
 
 
 def _held(log: Log, fault: LoopFault) -> str:
     if fault.value == NONE:
         return f"holds {fault.worst}"
-    return holding(log, fault.value) if _is_bad(log, fault) else f"is {_type_of(log, fault)}"
-
-
-def _type_of(log: Log, fault: LoopFault) -> str:
-    return tensor_type(log.signature_of(fault.value))
+    if is_non_finite(log, fault.value):
+        return holding(log, fault.value)
+    return f"is {tensor_type(log.signature_of(fault.value))}"
 
 
 def _in_dtype(log: Log, fault: LoopFault) -> str:
     name = "float16" if fault.value == NONE else log.signature_of(fault.value).dtype
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        return ""
-    return f" {name}, whose limit is {number(torch.finfo(dtype).max)}"
+    limit = limit_of(name)
+    return f" {name}, whose limit is {limit}" if limit else ""

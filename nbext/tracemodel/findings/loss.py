@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from tracemodel.findings.alarms import Alarm, LoopDetector, Words
 from tracemodel.log.log import Log
@@ -60,9 +59,7 @@ class LossDetector(LoopDetector):
         if kind not in self.alarms:
             line = self.line("backward() is at", backward.stack)
             call = backward.call if call == NONE else call
-            self.alarms[kind] = Alarm(
-                kind, iteration.number, call, partial(_ending_with, words, line)
-            )
+            self.alarms[kind] = Alarm(kind, iteration.number, call, lambda: [*words(), *line])
 
     def _first_passes(self, iteration: Iteration) -> Iterator[Pass]:
         """Those that begin a training: the trace's first, or that of a model which is all new."""
@@ -160,7 +157,8 @@ class LossDetector(LoopDetector):
         outputs = {} if fact.call == NONE else log.values_of(fact.call, Role.OUTPUT)
         rows = [log.values[value] for value in outputs.values()]
         spread = f", with a std of {number(rows[0].std)}" if len(rows) == 1 else ""
-        lines = 2 + _is_tied(backward, iteration)
+        tied = "A weight that is tied to an embedding keeps the embedding's start, N(0, 1)."
+        aside = [tied] if _is_tied(backward, iteration) else []
         return lambda: [
             f"The first loss, {number(fact.loss)}, is {number(fact.loss / chance)} times the "
             f"ln({fact.classes}) = {number(chance)} of a uniform guess: the output of {name()} has "
@@ -168,8 +166,8 @@ class LossDetector(LoopDetector):
             "normalize its input.",
             "If it was trained before, it is sure and wrong: check that the inputs and labels are "
             "prepared as they were then, or give a new task a new last layer.",
-            "A weight that is tied to an embedding keeps the embedding's start, N(0, 1).",
-        ][:lines]
+            *aside,
+        ]
 
 
 def _is_far_above_chance(fact: Scores) -> bool:
@@ -188,7 +186,3 @@ def _is_tied(backward: Pass, iteration: Iteration) -> bool:
         if layer.type != "Embedding"
         for weight in layer.weights
     )
-
-
-def _ending_with(words: Words, lines: list[str]) -> list[str]:
-    return [*words(), *lines]

@@ -50,6 +50,13 @@ def is_deliberate(log: Log, slot: int, maker: int) -> bool:
     return is_mask or _spells(log, maker, _INFINITY) or _owns_mask(log, maker)
 
 
+def is_deliberate_positive(log: Log, slot: int, maker: int) -> bool:
+    """The same for `+inf`, which needs more: code that clamps an overflow names it too."""
+    if not _spells(log, maker, _POSITIVE_INFINITY) or log.site_of(maker).infinity_is_negative:
+        return False
+    return log.site_of(maker).kind == "op" or not _handles_half_precision(log, slot)
+
+
 def is_dumped_operand(log: Log, slot: int) -> bool:
     """Whether an operator in another tool's dump computes with this NaN or `+inf`.
 
@@ -73,31 +80,23 @@ def is_loss(log: Log, slot: int) -> bool:
     return forms.is_loss(log.names[row.name], site.type, log.signature_of(row.value).shape)
 
 
+def ignore_index_of(log: Log, call: int) -> str:
+    """That of a loss, as text: a module's setting, or an operator's argument."""
+    return (log.site_of(call).attributes | _arguments(log, call)).get("ignore_index", "-100")
+
+
 def sole_ignored_target(log: Log, slot: int) -> str | None:
     """The `ignore_index` of a call that returned a NaN loss, if all its targets equal that."""
     row = log.slots[slot]
-    site, form = log.site_of(row.call), log.calls[row.call].input_form
     is_mean = row.role == Role.OUTPUT and log.signature_of(row.value).shape == ()
     if not is_mean or log.values[row.value].nan <= 0:
         return None
-    settings = (
-        site.attributes
-        if form == NONE or site.kind == "module"
-        else forms.arguments(log.forms[form])
-    )
-    ignored = settings.get("ignore_index", "-100")
+    ignored = ignore_index_of(log, row.call)
     for name, value in log.values_of(row.call, Role.INPUT).items():
         summary, is_index = log.values[value], "int" in log.signature_of(value).dtype
         if is_index and name.startswith(("target", "label")) and summary.min == summary.max:
             return ignored if f"{summary.min:.0f}" == ignored else None
     return None
-
-
-def is_deliberate_positive(log: Log, slot: int, maker: int) -> bool:
-    """The same for `+inf`, which needs more: code that clamps an overflow names it too."""
-    if not _spells(log, maker, _POSITIVE_INFINITY) or log.site_of(maker).infinity_is_negative:
-        return False
-    return log.site_of(maker).kind == "op" or not _handles_half_precision(log, slot)
 
 
 def is_placeholder(log: Log, maker: int) -> bool:
@@ -203,9 +202,12 @@ def _spells(log: Log, call: int, infinity: re.Pattern[str]) -> bool:
 
 
 def _was_given(log: Log, call: int, constant: re.Pattern[str]) -> bool:
+    return any(map(constant.search, _arguments(log, call).values()))
+
+
+def _arguments(log: Log, call: int) -> dict[str, str]:
     form = log.calls[call].input_form
-    arguments = {} if form == NONE else forms.arguments(log.forms[form])
-    return any(map(constant.search, arguments.values()))
+    return {} if form == NONE else forms.arguments(log.forms[form])
 
 
 def _handles_half_precision(log: Log, slot: int) -> bool:

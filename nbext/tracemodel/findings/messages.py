@@ -195,46 +195,51 @@ def describe_origin(
 
 
 def describe_backward(log: Log, fault: BackwardFault) -> list[str]:
-    what, step = _kind_of(log, fault.value), at_step(log, fault.call)
-    name, operator = call_name(log, fault.call), operator_of(fault.node)
+    lines = _backward_cause(log, fault)
+    if fault.outside:
+        return lines
+    inputs = list(log.values_of(fault.call, Role.INPUT).items())[:_MOST_OPERANDS]
+    if known := value_ranges(log, inputs):
+        lines.append(f"In the forward pass: {known}.")
+    return [*lines, *source_line(log, fault.call)]
+
+
+def _backward_cause(log: Log, fault: BackwardFault) -> list[str]:
+    what, holds = _kind_of(log, fault.value), holding(log, fault.value)
+    name, step = call_name(log, fault.call), at_step(log, fault.call)
+    if fault.weight:
+        makers = "a hook on it" if what == "NaN" else "a hook on it, or the sum over its uses,"
+        return [
+            f"{what} first appears in the gradient of {name}.{fault.weight}{step}: "
+            f"{makers} made it from finite gradients.",
+            f"That gradient {holds}.",
+        ]
+    operator = operator_of(fault.node)
     if fault.outside:
         where = f"of {operator}{step}, outside the recorded calls, such as in the loss after {name}"
     elif log.site_of(fault.call).kind == "op":
         where = f"of {name}{step}"
     else:
         where = f"of {name}{step}, at {operator}"
-    branch, mend = "", []
-    if fault.dropped_by:
-        part = "untaken branch of where" if fault.dropped_by == "where" else ""
-        branch = f": it comes from the {part or f'elements that {fault.dropped_by} leaves out'}"
-        mend = [
-            "Those elements get a gradient of 0, times a derivative that is not finite. "
-            f"Replace them in the operand of {operator}, and not only in its result."
-        ]
-    lines = [
-        f"{what} first appears in the backward pass {where}{branch}.",
-        f"The gradient that {fault.node} made {holding(log, fault.value)}.",
-        *mend,
-    ]
     if fault.received:
-        lines = [
+        return [
             f"{what} is already in the gradient that enters the backward pass {where}.",
             "It was passed to backward(), or made by a hook or by a sum of gradients.",
-            f"The gradient that {fault.node} made from it {holding(log, fault.value)}.",
+            f"The gradient that {fault.node} made from it {holds}.",
         ]
-    if fault.weight:
-        makers = "a hook on it" if what == "NaN" else "a hook on it, or the sum over its uses,"
-        lines = [
-            f"{what} first appears in the gradient of {name}.{fault.weight}{step}: "
-            f"{makers} made it from finite gradients.",
-            f"That gradient {holding(log, fault.value)}.",
-        ]
-    if not fault.outside:
-        inputs = list(log.values_of(fault.call, Role.INPUT).items())[:_MOST_OPERANDS]
-        if known := ranges(log, inputs):
-            lines.append(f"In the forward pass: {known}.")
-        lines += source_line(log, fault.call)
-    return lines
+    birth = f"{what} first appears in the backward pass {where}"
+    detail = f"The gradient that {fault.node} made {holds}."
+    if not fault.dropped_by:
+        return [f"{birth}.", detail]
+    dropped = f"elements that {fault.dropped_by} leaves out"
+    if fault.dropped_by == "where":
+        dropped = "untaken branch of where"
+    return [
+        f"{birth}: it comes from the {dropped}.",
+        detail,
+        "Those elements get a gradient of 0, times a derivative that is not finite. "
+        f"Replace them in the operand of {operator}, and not only in its result.",
+    ]
 
 
 def _birth(log: Log, origin: Origin, what: str) -> str:
@@ -281,14 +286,21 @@ def ignored_targets(ignore_index: str) -> str:
 
 
 def _operand_lines(log: Log, call: int, slot: int) -> list[str]:
-    operands = _operands(log, call, slot)
-    known, dtype = ranges(log, operands), log.signature_of(log.slots[slot].value).dtype
-    torch_dtype = vars(torch).get(dtype)
-    if not known:
+    if not (known := value_ranges(log, _operands(log, call, slot))):
         return []
-    if not isinstance(torch_dtype, torch.dtype) or not torch_dtype.is_floating_point:
-        return [f"Operands: {known}."]
-    return [f"Operands: {known}; the limit of {dtype} is {number(torch.finfo(torch_dtype).max)}."]
+    dtype = log.signature_of(log.slots[slot].value).dtype
+    limit = limit_of(dtype)
+    return [
+        f"Operands: {known}; the limit of {dtype} is {limit}." if limit else f"Operands: {known}."
+    ]
+
+
+def limit_of(dtype: str) -> str:
+    """The largest number of a floating dtype. Empty for any other."""
+    known = vars(torch).get(dtype)
+    if not isinstance(known, torch.dtype) or not known.is_floating_point:
+        return ""
+    return number(torch.finfo(known).max)
 
 
 def _operands(log: Log, call: int, slot: int) -> list[tuple[str, int]]:
@@ -305,7 +317,7 @@ def _operands(log: Log, call: int, slot: int) -> list[tuple[str, int]]:
     return measured[: _MOST_OPERANDS - len(results)] + results
 
 
-def ranges(log: Log, operands: list[tuple[str, int]]) -> str:
+def value_ranges(log: Log, operands: list[tuple[str, int]]) -> str:
     rows = ((name, log.values[value]) for name, value in operands)
     return ", ".join(
         f"{name} in [{number(row.min)}, {number(row.max)}]"

@@ -83,9 +83,7 @@ class ModeDetector(LoopDetector):
         is_meant = has_own_eval and sensitive.stack not in history.stacks_in_training_mode
         if is_meant or not (history.has_trained or is_inherited):
             return
-        if _frozen_part(iteration, model).issuperset(
-            path for path, _ in sensitive.modes.evaluating
-        ):
+        if {path for path, _ in sensitive.modes.evaluating} <= _frozen_part(iteration, model):
             return
         if not history.updates_in_eval:
             history.first_in_eval, sensitive.iteration = sensitive, iteration.number
@@ -112,20 +110,14 @@ class ModeDetector(LoopDetector):
         if history.was_searched or not history.is_updated or forward.call == NONE:
             return
         history.was_searched, log = True, self.log
-        for number, site in enumerate(log.sites):
+        for number, site in enumerate(() if forward.is_repeated else log.sites):
             is_stray = site.path.endswith(f"<{site.type}>") and "Dropout" in site.type
-            if (
-                is_stray
-                and site.attributes.get("p") not in ("0", "0.0")
-                and not forward.is_repeated
-            ):
-                calls = log.calls_at(number)
-                for call in calls[calls > forward.call][:1].tolist():
-                    if (
-                        log.calls[call].flags & CallFlag.TRAINING
-                        and log.root_of(call) == forward.call
-                    ):
-                        self.alarms["stray"] = self._stray_dropout(forward, call)
+            if not is_stray or site.attributes.get("p") in ("0", "0.0"):
+                continue
+            calls = log.calls_at(number)
+            for call in calls[calls > forward.call][:1].tolist():
+                if log.calls[call].flags & CallFlag.TRAINING and log.root_of(call) == forward.call:
+                    self.alarms["stray"] = self._stray_dropout(forward, call)
 
     def _stray_dropout(self, forward: Forward, call: int) -> Alarm:
         maker, kind = self.namer(self.log.calls[call].parent), self.log.site_of(call).type
@@ -185,7 +177,7 @@ class ModeDetector(LoopDetector):
         return bool(names)
 
     def _in_eval(self, forward: Forward, validation: Forward) -> Alarm:
-        lines = [*self.line("The validation is at", validation.stack)]
+        lines = self.line("The validation is at", validation.stack)
         model = forward.model
 
         def words() -> list[str]:

@@ -25,14 +25,7 @@ from tracemodel.findings.origins import (
     weights_seen_after,
 )
 from tracemodel.log.log import Log
-from tracemodel.log.schema import (
-    NONE,
-    BackwardFault,
-    FindingRow,
-    Gap,
-    LoopFault,
-    Role,
-)
+from tracemodel.log.schema import NONE, BackwardFault, FindingRow, Gap, LoopFault, Role
 from tracemodel.log.wording import progress
 
 _BATCH = 1 << 14
@@ -142,7 +135,8 @@ class _Consequences:
         """The `id` of each fault of a loss that an origin has told of."""
         in_losses = [origin for origin in origins if _may_be_in_loss(log, origin)]
         for fault in filter(loop_faults.is_arithmetic, log.loop_faults):
-            if same := [one for one in in_losses if fault.start <= one.slot < fault.position]:
+            same = [origin for origin in in_losses if fault.start <= origin.slot < fault.position]
+            if same:
                 self._repeated.add(id(fault))
                 if len(same) == 1 and loop_faults.is_about(log, fault, same[0].maker):
                     self.reasons[id(same[0])] = loop_faults.reason_for(log, fault)

@@ -17,13 +17,7 @@ import numpy as np
 
 from tracemodel.findings import masks
 from tracemodel.log.log import Log
-from tracemodel.log.schema import (
-    NONE,
-    BadWeight,
-    CallFlag,
-    Role,
-    SideEffect,
-)
+from tracemodel.log.schema import NONE, BadWeight, CallFlag, Role, SideEffect
 
 _FEW_SLOTS = 256
 """Reading so few one by one is quicker than copying the columns of a log."""
@@ -299,11 +293,11 @@ class OriginTracker:
         log = self._log
         if not origin.is_divisor or (module := log.calls[origin.maker].parent) == NONE:
             return False
-        zeros = (
+        returned, given = (
             sum(log.values[value].zeros for value in log.values_of(module, role).values())
             for role in (Role.OUTPUT, Role.INPUT)
         )
-        return next(zeros) > next(zeros)
+        return returned > given
 
     def _add(self, origin: Origin) -> Origin:
         self._origins.append(origin)

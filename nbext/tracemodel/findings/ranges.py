@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from tracemodel.log import forms
+from tracemodel.findings.masks import ignore_index_of
 from tracemodel.log.causes import OutOfRange
 from tracemodel.log.log import Log
 from tracemodel.log.schema import NONE, Failure, Role
@@ -53,15 +53,14 @@ def in_recorded_inputs(log: Log, call: int) -> str:
     """The same clause from the call's summaries, since a failed device has no tensors to read."""
     operands = log.values_of(call, Role.INPUT, Role.PARAMETER)
     indices = [name for name, value in operands.items() if "int" in log.signature_of(value).dtype]
-    site, form = log.site_of(call), log.calls[call].input_form
+    site = log.site_of(call)
     is_loss = bool(re.fullmatch(_LABELLED, site.type))
     is_lookup = "embedding" in site.type.lower()
     tables = [name for name in operands if is_loss or (is_lookup and name.endswith("weight"))]
     if not (indices and tables and (shape := log.signature_of(operands[tables[0]]).shape)):
         return ""
     limit, row = shape[min(is_loss, len(shape) - 1)] or 0, log.values[operands[indices[0]]]
-    settings = site.attributes | ({} if form == NONE else forms.arguments(log.forms[form]))
-    ignored = settings.get("ignore_index", "-100") if is_loss else None
+    ignored = ignore_index_of(log, call) if is_loss else None
     for worst in (row.max, row.min):
         if (worst < 0 or worst >= limit) and f"{worst:.0f}" != ignored:
             table = tables[0], operands[tables[0]]

@@ -157,18 +157,20 @@ def _in_order(iteration: Iteration, weights: list[Weight]) -> list[Weight]:
 def _unregistered_words(groups: list[Layer | Weight]) -> list[str]:
     layers = [_root_of(group) for group in groups if isinstance(group, Layer)]
     if not layers or layers[0].parent is None:
-        names, is_derived = listed(group.name for group in groups), groups[0]
+        names, first = listed(group.name for group in groups), groups[0]
         mend = "Make it an nn.Parameter, or call register_parameter()."
-        if isinstance(is_derived, Weight) and is_derived.is_parameter:
+        if isinstance(first, Weight) and first.is_parameter:
             mend = (
                 "Use nn.ParameterList for a list, and call to() or any other operator inside "
                 "nn.Parameter(), not on it."
             )
-        return [
-            f"{names} {'get' if len(groups) > 1 else 'gets'} gradients and never "
-            f"{'change' if len(groups) > 1 else 'changes'}: it is not registered as a parameter, "
-            f"so parameters() does not give it to the optimizer. {mend}"
-        ]
+        fault = (
+            "get gradients and never change: they are not registered as parameters"
+            if len(groups) > 1
+            else "gets gradients and never changes: it is not registered as a parameter"
+        )
+        it = "them" if len(groups) > 1 else "it"
+        return [f"{names} {fault}, so parameters() does not give {it} to the optimizer. {mend}"]
     owner = layers[0].parent
     places = listed(f"{layer.parent.name}.{layer.held_as}" for layer in layers if layer.parent)
     kinds = listed(layer.type for layer in layers)
@@ -334,7 +336,7 @@ class FreezingDetector(LoopDetector):
                 flagged := next(filter(_is_misflagged, layers), None)
             ):
                 self.alarms["flag"] = self._misflagged(flagged)
-            if "flag" not in self.alarms and (flags := _misspelled(layers)):
+            if "flag" not in self.alarms and (flags := _misspelled_flags(layers)):
                 self.alarms["flag"] = self._misspelled(flags)
             if "statistics" not in self.alarms and (norms := self._drifting(layers)):
                 self.alarms["statistics"] = self._statistics(norms)
@@ -391,7 +393,7 @@ class FreezingDetector(LoopDetector):
         return Alarm("module_requires_grad", 0, self.call_of(next(iter(flags)).layer), words)
 
 
-def _misspelled(layers: list[Layer]) -> dict[Weight, str]:
+def _misspelled_flags(layers: list[Layer]) -> dict[Weight, str]:
     """The weights that changed, although an attribute of theirs says that they should not."""
     flags = {}
     for layer in layers:

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from tracemodel.findings.alarms import (
-    Alarm,
-    LoopDetector,
-    Words,
-    listed,
-)
+from tracemodel.findings.alarms import Alarm, LoopDetector, Words, listed
 from tracemodel.log.log import Log
 from tracemodel.log.loop import STEPS, Blocker, Iteration, Weight
 
@@ -17,8 +12,6 @@ _SATURATING = {"Sigmoid", "Tanh", "Hardtanh", "Hardsigmoid", "Clamp", "ClampMin"
 
 
 class ZeroGradientDetector(LoopDetector):
-    """A weight whose gradient stays exactly zero, and the operator that makes it so."""
-
     def __init__(self, log: Log) -> None:
         super().__init__(log)
         self._since: dict[Weight, tuple[int, int]] = {}

@@ -114,6 +114,24 @@ def faulty_parameter_converted(fixed=False):
     return train(model, adam(model))
 
 
+class Factored(Projection):
+    def __init__(self, matrix, mixer):
+        super().__init__(matrix)
+        self.mixer = mixer
+
+    def forward(self, x):
+        return super().forward(x @ self.mixer)
+
+
+@expects("unregistered", "they are not registered as parameters")
+def faulty_two_tensors_for_parameters(fixed=False):
+    """Two weights are tensors with requires_grad."""
+    torch.manual_seed(0)
+    tensors = [torch.empty(6, width).normal_(std=0.3).requires_grad_() for width in (4, 6)]
+    model = Factored(*(map(nn.Parameter, tensors) if fixed else tensors))
+    return train(model, adam(model))
+
+
 class LateHead(ConvNet):
     def __init__(self, fixed):
         super().__init__()
