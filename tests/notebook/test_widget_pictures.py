@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -35,6 +37,23 @@ def decoded(reply):
         within = np.frombuffer(offsets, np.uint8 if result[name] <= 256 else np.float64)
         found.append(cell * result[name] + (within.reshape(shape).astype(int) if offsets else 0))
     return found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's OpenMP may be out of reach")
+def test_drawing_takes_one_thread_and_changes_the_number_of_no_other():
+    def numbers():
+        with elements.single_threaded(), ThreadPoolExecutor(1) as pool:
+            during = torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+        return *during, torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        # A subshell's thread may never have used torch.
+        with ThreadPoolExecutor(1) as pool:
+            assert numbers() == pool.submit(numbers).result() == (1, 3, 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 def cells_of(tensor, *window, **options):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tracemodel.comparison.side import SIDE_NAMES
+from tracemodel.findings.origins import is_non_finite
 from tracemodel.log.errors import TensorUnavailable
 from tracemodel.log.schema import NONE, Role
 from tracemodel.log.training import WarningRow
@@ -38,11 +39,11 @@ _MOST_CALLS = 5000
 _MOST_ROWS = 400
 """Of one call's tensors, and of any other list but the parameters."""
 _MOST_PICTURES = 40
-_FIRST = 1_600_000
-"""Bytes for the screens, and the charts of the whole run."""
+_OPENING_BYTES = 1_600_000
+"""For the screens, and the charts of the whole run."""
 _PICTURE_BYTES = 3_200_000
-_RANKS = 8, 64
-"""The most that a report holds: of large ranks, and of small ones."""
+_MOST_LARGE_RANKS = 8
+_MOST_SMALL_RANKS = 64
 _MOST_PARAMETERS = 1000
 _MOST_PARAMETER_ROWS = 20_000
 _MOST_HISTORIES = 1200
@@ -54,6 +55,7 @@ _MOST_OPENED = 1_000_000
 _SPANS = 32
 _FEWEST_IN_SPAN = 80
 _ROLES = (Role.INPUT, Role.OUTPUT, Role.GRAD, Role.PARAMETER, Role.BUFFER)
+"""In the order in which they get a picture."""
 
 
 @dataclass
@@ -117,7 +119,7 @@ def contents_of_trace(trace: Trace) -> Contents:
     blamed = [cause.rank for cause in (*verdict.findings, *verdict.warnings)]
     wanted = dict.fromkeys([run.main_rank(), *blamed, *run.ranks])
     fitting = _MOST_CALLS // 2 // max(*run.call_counts().values(), 1) + 1
-    logs = islice(run.logs(wanted), int(np.clip(fitting, *_RANKS)))
+    logs = islice(run.logs(wanted), min(max(fitting, _MOST_LARGE_RANKS), _MOST_SMALL_RANKS))
     return _record([_TraceScope(trace, log.rank, log.rank) for log in logs])
 
 
@@ -127,14 +129,16 @@ def contents_of_comparison(comparison: Comparison) -> Contents:
 
 def _record(scopes: Sequence[_Scope]) -> Contents:
     transcript, contents = Transcript(), Contents()
-    scopes = [scope for scope in scopes if transcript.add(scope.number, scope.opening(), _FIRST)]
+    scopes = [
+        scope for scope in scopes if transcript.add(scope.number, scope.opening(), _OPENING_BYTES)
+    ]
     contents.ranks = sorted(scope.number for scope in scopes)
     # The first scope is the one that opens. It gets as much as all the others together.
     others = len(scopes) - 1
     shares = [0.5, *[0.5 / others] * others] if others else [1.0]
     for scope in scopes:
         for entry in scope.of_run():
-            transcript.add(scope.number, [entry], _FIRST)
+            transcript.add(scope.number, [entry], _OPENING_BYTES)
     _record_pictures(scopes, transcript, contents)
     room = MOST_BYTES - transcript.size
     for scope, share in zip(scopes, shares, strict=True):
@@ -258,10 +262,8 @@ class _TraceScope(_Scope):
         log = self._log
 
         def priority(slot: int) -> tuple[bool, int]:
-            summary = log.values[log.slots[slot].value]
-            return not (summary.nan > 0 or summary.inf > 0), _ROLES.index(
-                Role(log.slots[slot].role)
-            )
+            row = log.slots[slot]
+            return not is_non_finite(log, row.value), _ROLES.index(Role(row.role))
 
         # A fault between two of the call's children shows in the tensors of that moment.
         causes = (cause for cause in self.service.outline.causes if cause.call == call)
@@ -350,8 +352,8 @@ class _ComparisonScope(_Scope):
     def tensors_of(self, call: int) -> list[int]:
         pair, metrics = (entry.result for entry in self.of_call(call))
         rows = sorted(metrics["rows"], key=lambda row: row["state"] != "differs")
-        self._rows = {row["row"]: {"call": pair["reference"], "tensors": row} for row in rows}
-        return list(self._rows)
+        self._rows |= {row["row"]: {"call": pair["reference"], "tensors": row} for row in rows}
+        return [row["row"] for row in rows]
 
     def picture(self, tensor: int, room: int) -> tuple[Json, str, Picture]:
         subject = self._rows[tensor]

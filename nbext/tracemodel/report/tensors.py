@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tracemodel.report.transcript import Entry
-from tracemodel.services.elements import drawable, widened
+from tracemodel.services.elements import drawable, kind_of, narrowed, widened
 from tracemodel.services.protocol import Json
 
 _MOST_BYTES = 1_200_000
@@ -58,19 +58,19 @@ def picture(
     if not is_whole:
         # The list of the largest values leads to each, and to its channel.
         boxes += [_box(overview, index, room // 24 // size, _CHANNELS) for index in largest]
-    facts = {"shape": shape, "kinds": [_kind(plane) for plane in planes]}
+    facts = {"shape": shape, "kinds": [kind_of(plane.dtype) for plane in planes]}
     entries = [
         Entry("box", subject, {**facts, "box": box}, [_elements(plane, box) for plane in planes])
         for box in boxes
     ]
     # The page can draw the first map from a whole tensor, but cannot label it with tokens.
     has_tokens = "tokens" in first_map.result
-    entries += [first_map] * (has_tokens or not is_whole)
+    if has_tokens or not is_whole:
+        entries.append(first_map)
     within = ", ".join(f"{start}:{stop}" for start, stop in boxes[0])
-    extent = f"a coarse map, [{within}] and what is around its largest values"
-    return Picture(
-        entries, ("every element" if is_whole else extent) + ", with tokens" * has_tokens
-    )
+    part = f"a coarse map, [{within}] and what is around its largest values"
+    extent = "every element" if is_whole else part
+    return Picture(entries, f"{extent}, with tokens" if has_tokens else extent)
 
 
 def _opening(overview: Json, through: Sequence[int] | None, cells: int) -> Json:
@@ -117,17 +117,9 @@ def _box(
 
 def _elements(tensor: Tensor, box: Sequence[tuple[int, int]]) -> bytes:
     for axis, (start, stop) in enumerate(box):
-        narrow = torch.narrow_copy if tensor.is_sparse else torch.narrow
-        tensor = narrow(tensor, axis, start, stop - start)
+        tensor = narrowed(tensor, axis, start, stop)
     return widened(tensor.to_dense()).resolve_conj().numpy().tobytes()
 
 
 def _element_bytes(tensor: Tensor) -> int:
     return widened(torch.empty(0, dtype=tensor.dtype, device="cpu")).itemsize
-
-
-def _kind(tensor: Tensor) -> str:
-    """As in the `kinds` of a tile."""
-    is_own = tensor.dtype in (torch.bool, torch.uint64)
-    wide = widened(torch.empty(0, dtype=tensor.dtype, device="cpu"))
-    return str(tensor.dtype if is_own else wide.dtype).removeprefix("torch.")

@@ -8,8 +8,11 @@ So those are counted and ranked by their bits.
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -36,6 +39,28 @@ _MASK_GAP = 10
 """How many times larger than any other magnitude a mask's fill is."""
 
 
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keeps torch from sharing this thread's operators out, where it uses OpenMP.
+
+    Reading a large tensor takes thousands of small operators, and each would wait for all of its
+    threads. While another program has one of the cores, that is many times slower than one thread.
+    `torch.set_num_threads` will not do, since it also changes settings of the whole process.
+    """
+    openmp = None if sys.platform == "win32" else ctypes.CDLL(None)
+    if openmp is None or not hasattr(openmp, "omp_set_num_threads"):
+        yield
+        return
+    # At its first use on a thread, torch sets that thread's number.
+    torch.get_num_threads()
+    before = openmp.omp_get_max_threads()
+    try:
+        openmp.omp_set_num_threads(1)
+        yield
+    finally:
+        openmp.omp_set_num_threads(before)
+
+
 def drawable(tensor: Tensor) -> tuple[Tensor, str]:
     """A strided or a coalesced COO tensor with the same values, and a remark on how to read it."""
     if tensor.is_nested:
@@ -55,6 +80,19 @@ def widened(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return tensor if tensor.dtype == torch.float64 else tensor.float()
     return tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor.long()
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    """What the browser is told to read the `widened` elements as."""
+    if dtype not in (torch.bool, torch.uint64):
+        dtype = widened(torch.empty(0, dtype=dtype, device="cpu")).dtype
+    return str(dtype).removeprefix("torch.")
+
+
+def narrowed(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """A view, except of a sparse tensor, which has none."""
+    narrow = torch.narrow_copy if tensor.is_sparse else torch.narrow
+    return narrow(tensor, axis, start, stop - start)
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -314,11 +352,15 @@ def _count(
     # The stride is odd, or it would meet the same few channels in every row.
     stride = (tensor.numel() - _unstored(tensor)) // _SAMPLES | 1
     counts, samples = torch.zeros(256 * (bins + 1), dtype=torch.int64, device="cpu"), [np.zeros(1)]
+    scratch: Tensor | None = None
     for _, stored in _chunks(tensor):
         chunk = as_real(stored)
         values = (_ordinary(chunk, scan.floor) if scan.has_faults else chunk).reshape(-1)
         samples.append(_ordinary(values[::stride], scan.floor).abs_().numpy())
-        numbers = _bin_numbers(values, low, high, bins)
+        # New memory for each chunk can cost more in page faults than all the counting does.
+        if scratch is None or len(scratch) < len(values):
+            scratch = torch.empty_like(values)
+        numbers = _bin_numbers(values, low, high, bins, scratch[: len(values)])
         if len(numbers) % 2:
             numbers = torch.cat([numbers, numbers.new_full([1], bins)])
         # Counting two neighbours at once is several times quicker: most values share a few bins.
@@ -333,16 +375,20 @@ def _count(
     return totals, np.concatenate(samples)
 
 
-def _bin_numbers(values: Tensor, low: float, high: float, bins: int) -> Tensor:
-    """NaN gets the number after the last bin."""
+def _bin_numbers(
+    values: Tensor, low: float, high: float, bins: int, scratch: Tensor | None = None
+) -> Tensor:
+    """NaN gets the number after the last bin. `scratch` is like `values`, and is overwritten."""
     if 1e-30 < high - low < 1e30:
-        positions = (values - low).mul_(bins / (high - low))
+        positions = torch.sub(values, low, out=scratch).mul_(bins / (high - low))
     else:
         # Halving keeps the span of two huge values finite.
         scale = 0.5 if math.isinf(high - low) else 1.0
         positions = (values.double() * scale - low * scale) / (high * scale - low * scale or 1.0)
         positions *= bins
-    return positions.clamp_(0, bins - 1).nan_to_num_(bins).to(torch.uint8)
+    # NumPy converts floats to bytes several times as quickly.
+    numbers = positions.clamp_(0, bins - 1).nan_to_num_(bins)
+    return torch.from_numpy(numbers.numpy().astype(np.uint8))
 
 
 # Outliers

@@ -19,7 +19,7 @@ from torch.nn.functional import max_pool2d, pad
 from tracemodel.log.store import fingerprint_bytes, memory_of
 from tracemodel.services import elements
 from tracemodel.services.axes import Hints, layout_of
-from tracemodel.services.elements import BITS, drawable, sizes_of, widened
+from tracemodel.services.elements import BITS, drawable, single_threaded, sizes_of, widened
 from tracemodel.services.protocol import Binary, Json, RequestError, Slot, describe_error
 
 ResultT = TypeVar("ResultT")
@@ -70,6 +70,7 @@ class Viewer:
         return reader(self._held[1])
 
 
+@single_threaded()
 def overview(tensor: Tensor, hints: Hints = _NO_HINTS) -> Json:
     """What the front end needs to draw the tensor, or in `remark` why it cannot."""
     nothing: Json = {"shape": [], "layout": None, "histogram": None}
@@ -164,6 +165,7 @@ class _Cells(NamedTuple):
     across: Tensor
 
 
+@single_threaded()
 def tile(tensor: Tensor, window: Window) -> Binary:
     """Each cell's value, or its red, green and blue. The maps of a grid follow one another."""
     tensor, _ = drawable(tensor)
@@ -175,6 +177,7 @@ def tile(tensor: Tensor, window: Window) -> Binary:
     return _packed(maps, [tensor] * 3, window, positions)
 
 
+@single_threaded()
 def difference_tile(
     difference: Tensor, reference: Tensor, candidate: Tensor, window: Window
 ) -> Binary:
@@ -213,9 +216,7 @@ def _positions(tensor: Tensor, window: Window, grid: Grid) -> list[int]:
     spans = {span.axis: (span.start, span.stop) for span in (window.rows, window.columns)}
     for axis, at in enumerate(window.through):
         if axis not in (grid.axis, window.colour):
-            start, stop = spans.get(axis, (at, at + 1))
-            narrow = torch.narrow_copy if tensor.is_sparse else torch.narrow
-            tensor = narrow(tensor, axis, start, stop - start)
+            tensor = elements.narrowed(tensor, axis, *spans.get(axis, (at, at + 1)))
     tensor = tensor.coalesce() if tensor.is_sparse else tensor
     order = elements.peaks_along(tensor, grid.axis, window.floor).argsort(
         descending=True, stable=True
@@ -229,10 +230,6 @@ def _packed(
     """The planes, and then how far down and across within its cell each element lies."""
     rows, columns = window.rows, window.columns
     planes = [torch.stack(plane) for plane in zip(*(cells.planes for cells in maps), strict=True)]
-    kinds = [
-        tensor.dtype if tensor.dtype in (torch.bool, torch.uint64) else plane.dtype
-        for tensor, plane in zip(tensors, planes, strict=False)
-    ]
     buffers = [plane.numpy().tobytes() for plane in planes]
     for span, places in ((rows, [m.down for m in maps]), (columns, [m.across for m in maps])):
         offsets = (torch.stack(places) % span.block).numpy()
@@ -245,7 +242,7 @@ def _packed(
         "width": columns.length,
         "rowBlock": rows.block,
         "columnBlock": columns.block,
-        "kinds": [str(kind).removeprefix("torch.") for kind in kinds],
+        "kinds": [elements.kind_of(tensor.dtype) for tensor in tensors[: len(planes)]],
         "positions": positions,
     }
     return Binary(result, buffers)
