@@ -1,12 +1,12 @@
 import { useMemo, useState } from "preact/hooks";
 import { Link } from "../components/Link";
+import { AwaitedMaps } from "../heatmap/AwaitedMaps";
 import { AxisPickers } from "../heatmap/AxisPickers";
 import { extentOf } from "../heatmap/colours";
 import { leftGutter } from "../heatmap/geometry";
 import { HeatCanvas, useCursor } from "../heatmap/HeatCanvas";
 import { Legend } from "../heatmap/Legend";
-import { Awaited } from "../heatmap/Plot";
-import { around, openingSlice, placeOf } from "../heatmap/slice";
+import { around, openingSlice, pointOf } from "../heatmap/slice";
 import { type Colouring, useColours, useDark } from "../heatmap/useColours";
 import { type Load, useTiles } from "../heatmap/useTiles";
 import { ZoomButtons } from "../heatmap/ZoomButtons";
@@ -64,7 +64,7 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
     </figure>
   );
   function toWorst() {
-    cursor.onPin(placeOf(slice, worst));
+    cursor.onPin(pointOf(slice, worst));
     onChange(around(slice, shape, worst));
   }
   return (
@@ -82,13 +82,13 @@ export function DifferenceMaps({ reference, candidate, layout, worst, load }: Pr
         )}
         <ZoomButtons {...slicing} />
       </div>
-      <Awaited fetched={fetched}>
+      <AwaitedMaps fetched={fetched}>
         <div class="tm-maps" style={{ "--tm-first": `${gutter + room}px` }}>
           {map("reference", REFERENCE, shared)}
           {map("candidate", CANDIDATE, shared)}
           {map("candidate − reference", DIFFERENCE, apart)}
         </div>
-      </Awaited>
+      </AwaitedMaps>
     </div>
   );
 }

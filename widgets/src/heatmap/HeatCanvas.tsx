@@ -3,14 +3,14 @@ import { clamp } from "../format";
 import type { Colours } from "./colours";
 import { along, bottomGutter, leftGutter, mapSize } from "./geometry";
 import { Plot } from "./Plot";
-import { holds, lengthOf, type Place, panned, type Slicing, whole, zoomed } from "./slice";
+import { holds, lengthOf, type Point, panned, type Slicing, whole, zoomed } from "./slice";
 import { cellAlong, type Tile } from "./tile";
 import { type Spot, useDrag } from "./useDrag";
 
 /** Which element is read: the one under the pointer, or else the one that was clicked or keyed. */
 export function useCursor() {
   const [hovered, onHover] = useState<Spot | null>(null);
-  const [pinned, onPin] = useState<Place | null>(null);
+  const [pinned, onPin] = useState<Point | null>(null);
   return { hovered, onHover, pinned, onPin };
 }
 
@@ -47,11 +47,11 @@ export function HeatCanvas(props: Props) {
     [props.tile, size.height, size.width],
   );
   const { hovered, onHover, pinned, onPin } = cursor;
-  const cell = tile.cellOf(hovered ? tile.placeAt(hovered) : pinned);
+  const cell = tile.cellOf(hovered ? tile.pointAt(hovered) : pinned);
   const pinnedCell = tile.cellOf(pinned);
   const { box, handlers } = useDrag(hovered, onHover, {
     onDrop: (from, to) => onChange({ ...slice, ...tile.between(from, to) }),
-    onPick: (spot) => onPin(tile.placeOf(tile.cellOf(tile.placeAt(spot)) ?? 0)),
+    onPick: (spot) => onPin(tile.pointOf(tile.cellOf(tile.pointAt(spot)) ?? 0)),
   });
 
   /** By one cell, and at the edge of a zoomed map the window follows. */
@@ -68,7 +68,7 @@ export function HeatCanvas(props: Props) {
   }
   function zoom(factor: number) {
     // On the element that was read, which in a cell of many need not be the first.
-    const centre = pinnedCell === null || props.stale ? pinned : tile.placeOf(pinnedCell);
+    const centre = pinnedCell === null || props.stale ? pinned : tile.pointOf(pinnedCell);
     onPin(centre);
     onChange(zoomed(slice, shape, factor, centre));
   }

@@ -2,12 +2,12 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { Checkbox } from "../components/Checkbox";
 import { useWidth } from "../hooks/useWidth";
 import type { Distribution, Layout } from "../protocol";
+import { AwaitedMaps } from "./AwaitedMaps";
 import { nounOf } from "./AxisPickers";
 import { extentOf } from "./colours";
 import { type Cursor, HeatCanvas } from "./HeatCanvas";
 import { Legend } from "./Legend";
 import { MapGrid } from "./MapGrid";
-import { Awaited } from "./Plot";
 import { type Slicing, withIndex } from "./slice";
 import { TokenRows } from "./TokenRows";
 import { useColours, useDark } from "./useColours";
@@ -63,7 +63,7 @@ export function Heatmap({ layout, distribution, cursor, load, ...slicing }: Prop
   return (
     <div class="tm-heatmap" ref={frame}>
       <span {...theme} />
-      <Awaited fetched={fetched}>
+      <AwaitedMaps fetched={fetched}>
         {tiles && grid && room > 0 && (
           <MapGrid
             {...{ tiles, stale, colours, room }}
@@ -74,7 +74,7 @@ export function Heatmap({ layout, distribution, cursor, load, ...slicing }: Prop
         {tile && !grid && room > 0 && (
           <HeatCanvas {...slicing} {...{ tile, stale, colours, room, cursor, marks }} />
         )}
-      </Awaited>
+      </AwaitedMaps>
       <div class="tm-controls">
         <Legend {...colouring} isImage={slice.colour !== null} />
         <Checkbox

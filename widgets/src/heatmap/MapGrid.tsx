@@ -39,15 +39,15 @@ export function MapGrid({ tiles, noun, stale, colours, room, onOpen }: Props) {
     (buttons?.[clamp(number + by, 0, maps.length - 1)] as HTMLElement | undefined)?.focus();
   }
   const bottom = bottomGutter(first.columns, size.width);
+  const isRoomy = size.width >= 110;
   // Tokens cannot be counted off from a row of ticks far below.
-  const namesEach = first.columns.tokens !== null && size.width >= 110;
+  const namesEach = first.columns.tokens !== null && isRoomy;
   const style = {
     gridTemplateColumns: `repeat(${perRow}, ${size.width}px)`,
     padding: `0 0 ${bottom}px ${left}px`,
     rowGap: namesEach ? `${bottom}px` : undefined,
   };
   const lastRow = namesEach ? 0 : Math.floor((maps.length - 1) / perRow) * perRow;
-  const isRoomy = size.width >= 110;
   return (
     <>
       <fieldset
@@ -75,7 +75,7 @@ export function MapGrid({ tiles, noun, stale, colours, room, onOpen }: Props) {
               ticks={{ rows: number % perRow === 0, columns: number >= lastRow }}
               canvas={{
                 onPointerMove: (event) =>
-                  setReading(tile.describe(tile.cellOf(tile.placeAt(spotOf(event))) ?? 0)),
+                  setReading(tile.describe(tile.cellOf(tile.pointAt(spotOf(event))) ?? 0)),
                 onPointerLeave: () => setReading(null),
               }}
             />

@@ -1,10 +1,6 @@
 import type { ComponentChildren, JSX } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
-import { Problem } from "../components/Problem";
-import { Activity } from "../components/Shell";
 import { classes } from "../format";
-import type { Fetched } from "../hooks/useAnswer";
-import { scrollTo } from "../keys";
 import type { Colours } from "./colours";
 import { along, isSlanted, type Size, ticksOf } from "./geometry";
 import { paint } from "./paint";
@@ -70,32 +66,5 @@ function Ticks({ edge, length, isAcross, margin = 0 }: TickProps) {
         );
       })}
     </span>
-  );
-}
-
-/** Maps that may be those of an earlier slice. The banner about the kernel is far above them. */
-export function Awaited(props: { fetched: Fetched<Tile[]>; children: ComponentChildren }) {
-  const { stale, problem, value } = props.fetched;
-  const frame = useRef<HTMLDivElement>(null);
-  // The panel was brought into sight before it had its maps, and so its height.
-  useLayoutEffect(() => {
-    if (value) scrollTo(frame.current?.closest("section"));
-  }, [!value]);
-  return (
-    <div class="tm-awaited" ref={frame}>
-      <Problem text={problem} />
-      {stale && !problem && (
-        <p class="tm-pending" role="status">
-          <span>
-            {" "}
-            <Activity text="Waiting for the kernel…" />
-            {value && " The map below is out of date."}
-          </span>
-        </p>
-      )}
-      <div class={classes(stale && "tm-stale", !value && !problem && "tm-blank")}>
-        {props.children}
-      </div>
-    </div>
   );
 }

@@ -6,7 +6,7 @@ import { AxisPickers, nounOf } from "./AxisPickers";
 import { useCursor } from "./HeatCanvas";
 import { Heatmap } from "./Heatmap";
 import { Histogram } from "./Histogram";
-import { around, openingSlice, type Place, placeOf, type Slice, whole } from "./slice";
+import { around, openingSlice, type Point, pointOf, type Slice, whole } from "./slice";
 import type { Load } from "./useTiles";
 
 interface Props {
@@ -15,16 +15,15 @@ interface Props {
 }
 
 /** Maps of any two axes, beside the histogram and the outliers of the whole tensor. */
-export function TensorPicture({ overview: { shape, layout, histogram }, ...rest }: Props) {
-  return (
-    layout && histogram && <Picture {...rest} {...{ shape, layout }} distribution={histogram} />
-  );
+export function TensorPicture({ overview: { shape, layout, histogram }, load }: Props) {
+  return layout && histogram && <Picture {...{ shape, layout, load }} distribution={histogram} />;
 }
 
-interface Drawable extends Omit<Props, "overview"> {
+interface Drawable {
   shape: number[];
   layout: Layout;
   distribution: Distribution;
+  load: Load;
 }
 
 function Picture({ shape, layout, distribution, load }: Drawable) {
@@ -37,7 +36,7 @@ function Picture({ shape, layout, distribution, load }: Drawable) {
     setSlice(next);
   }
   function show(index: number[], next: Slice) {
-    cursor.onPin(placeOf(slice, index));
+    cursor.onPin(pointOf(slice, index));
     setSlice(next);
   }
   const closeUp = (index: number[]) => (
@@ -121,7 +120,7 @@ function channelMap(slice: Slice, shape: number[], channel: number, index: numbe
   return { ...near, rows: side("rows"), columns: side("columns"), colour };
 }
 
-function positionAlong(axis: number, slice: Slice, pinned: Place | null): number | null {
+function positionAlong(axis: number, slice: Slice, pinned: Point | null): number | null {
   if (axis === slice.rows.axis) return pinned?.row ?? null;
   if (axis === slice.columns.axis) return pinned?.column ?? null;
   return axis === slice.grid || axis === slice.colour ? null : (slice.index[axis] ?? null);

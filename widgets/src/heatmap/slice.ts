@@ -3,14 +3,11 @@
 import { clamp } from "../format";
 import type { Layout } from "../protocol";
 
-export interface Range {
+/** A side without an axis, as a vector's rows, has the one position 0. */
+export interface Side {
+  axis: number | null;
   start: number;
   stop: number;
-}
-
-/** A side without an axis, as a vector's rows, has the one position 0. */
-export interface Side extends Range {
-  axis: number | null;
 }
 
 export interface Slice {
@@ -35,7 +32,7 @@ export interface Slicing {
 }
 
 /** An element among the rows and columns. */
-export interface Place {
+export interface Point {
   row: number;
   column: number;
 }
@@ -78,7 +75,7 @@ export function isWhole(slice: Slice, shape: number[]): boolean {
 }
 
 /** Zooming in leaves a side alone once it is short enough to read. */
-export function zoomed(slice: Slice, shape: number[], factor: number, on?: Place | null): Slice {
+export function zoomed(slice: Slice, shape: number[], factor: number, on?: Point | null): Slice {
   return eachSide(slice, (side, name) => {
     const size = Math.max(Math.ceil(sizeOf(side) * factor), Math.min(sizeOf(side), CLOSE_UP[name]));
     const centre = on ? (name === "rows" ? on.row : on.column) : (side.start + side.stop) / 2;
@@ -101,11 +98,11 @@ export function around(slice: Slice, shape: number[], index: number[]): Slice {
   );
 }
 
-export function placeOf({ rows, columns }: Slice, index: number[]): Place {
+export function pointOf({ rows, columns }: Slice, index: number[]): Point {
   return { row: positionOn(rows, index), column: positionOn(columns, index) };
 }
 
-export function holds({ start, stop }: Range, position: number): boolean {
+export function holds({ start, stop }: Side, position: number): boolean {
   return start <= position && position < stop;
 }
 
@@ -113,7 +110,7 @@ export function lengthOf(shape: number[], axis: number | null): number {
   return axis === null ? 1 : (shape[axis] ?? 1);
 }
 
-export function sizeOf({ start, stop }: Range): number {
+export function sizeOf({ start, stop }: Side): number {
   return stop - start;
 }
 

@@ -2,7 +2,7 @@
 
 import { brief, clamp, exact, grouped } from "../format";
 import type { Span, TileQuery, TileReply, Token } from "../protocol";
-import { holds, type Place, type Side } from "./slice";
+import { holds, type Point, type Side } from "./slice";
 import type { Spot } from "./useDrag";
 
 /** The rows or the columns of a tile. */
@@ -84,18 +84,18 @@ export class Tile {
   }
 
   /** The first element of the cell at `spot`. */
-  placeAt({ x, y }: Spot): Place {
+  pointAt({ x, y }: Spot): Point {
     return { row: startAt(this.rows, y), column: startAt(this.columns, x) };
   }
 
-  cellOf(place: Place | null): number | null {
+  cellOf(point: Point | null): number | null {
     const { rows, columns } = this;
-    if (!place || !holds(rows, place.row) || !holds(columns, place.column)) return null;
-    return cellAlong(rows, place.row) * columns.cells + cellAlong(columns, place.column);
+    if (!point || !holds(rows, point.row) || !holds(columns, point.column)) return null;
+    return cellAlong(rows, point.row) * columns.cells + cellAlong(columns, point.column);
   }
 
   /** The element that a cell shows. */
-  placeOf(cell: number): Place {
+  pointOf(cell: number): Point {
     const { height, width, rowBlock, columnBlock, kinds } = this.reply;
     const source = this.source(cell);
     const [row, column] = [Math.floor(source / width) % height, source % width];
@@ -110,7 +110,7 @@ export class Tile {
 
   /** `[0, 3, 17] = 0.25`, and then its tokens. */
   describe(cell: number, plane = 0): string {
-    const { row, column } = this.placeOf(cell);
+    const { row, column } = this.pointOf(cell);
     const planes = this.query.colour === null ? [plane] : [0, 1, 2];
     const values = planes.map((one) => this.exactText(this.source(cell), one));
     const [down, across] = [row - this.rows.start, column - this.columns.start];
