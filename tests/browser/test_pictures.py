@@ -81,6 +81,15 @@ def test_the_hot_channel_is_found_opened_and_read_by_keyboard(notebook, tmp_path
     expect(maps(panel).first).to_have_accessible_name("Open channel 64, largest 1")
 
 
+@pytest.mark.parametrize("channels", [6, 16, 30])
+def test_no_map_has_its_largest_value_cut_off(notebook, channels):
+    expression = f"torch.full((1, {channels}, 8, 8), -5.67)"
+    panel = materialize(notebook.widget(identity_of(expression)), "output")
+    peaks = panel.locator(".tm-map-label span")
+    expect(peaks).to_contain_text(["-5.67"] * channels)
+    assert not peaks.evaluate_all("all => all.some(one => one.scrollWidth > one.clientWidth)")
+
+
 def test_an_image_is_in_colour_and_zero_follows_the_theme(notebook):
     expression = "torch.zeros(1, 3, 16, 16); given[0, 0, :8] = 1; given[0, 2, :, 8:] = 1"
     panel = materialize(notebook.widget(identity_of(expression)), "output")

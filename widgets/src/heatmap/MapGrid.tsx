@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 import { brief, clamp } from "../format";
 import type { Colours } from "./colours";
-import { bottomGutter, gridSize, leftGutter } from "./geometry";
+import { bottomGutter, gridSize, leftGutter, mapWords } from "./geometry";
 import { Plot } from "./Plot";
 import type { Tile } from "./tile";
 import { spotOf } from "./useDrag";
@@ -39,9 +39,10 @@ export function MapGrid({ tiles, noun, stale, colours, room, onOpen }: Props) {
     (buttons?.[clamp(number + by, 0, maps.length - 1)] as HTMLElement | undefined)?.focus();
   }
   const bottom = bottomGutter(first.columns, size.width);
-  const isRoomy = size.width >= 110;
+  const labels = tiles.map((tile, number) => `${tile.position} ${peaks[number]}`.length);
+  const [beforePosition, beforePeak] = mapWords(noun, Math.max(...labels), size.width);
   // Tokens cannot be counted off from a row of ticks far below.
-  const namesEach = first.columns.tokens !== null && isRoomy;
+  const namesEach = first.columns.tokens !== null && size.width >= 110;
   const style = {
     gridTemplateColumns: `repeat(${perRow}, ${size.width}px)`,
     padding: `0 0 ${bottom}px ${left}px`,
@@ -67,8 +68,8 @@ export function MapGrid({ tiles, noun, stale, colours, room, onOpen }: Props) {
             onClick={() => onOpen(tile.position)}
           >
             <span class="tm-map-label">
-              <b>{isRoomy ? `${noun} ${tile.position}` : tile.position}</b>
-              <span>{isRoomy ? `largest ${peaks[number]}` : peaks[number]}</span>
+              <b>{`${beforePosition}${tile.position}`}</b>
+              <span>{`${beforePeak}${peaks[number]}`}</span>
             </span>
             <Plot
               {...{ tile, colours, size }}

@@ -57,6 +57,12 @@ export function gridSize({ rows, columns }: Tile, maps: number, room: number) {
   return { perRow, size: { width, height: width * ratio } };
 }
 
+/** The words before a map's number and its peak, less those that would cut the peak off. */
+export function mapWords(noun: string, longestLabel: number, width: number): [string, string] {
+  const fits = (words: string) => (longestLabel + words.length) * LETTER <= width;
+  return [fits(`${noun} `) ? `${noun} ` : "", fits(`${noun} largest `) ? "largest " : ""];
+}
+
 /** The room for the ticks of the rows. */
 export function leftGutter(rows: Edge): number {
   return rows.axis === null ? 0 : labelLength(rows) + 10;
